@@ -1,0 +1,40 @@
+"""Start an inference replica from a running peer's memory instead of from storage."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from modelexpress.errors import LoadError, ModelExpressError
+from modelexpress.identity.source import SourceIdentity
+
+if TYPE_CHECKING:
+    from modelexpress.engines.vllm.plugin import configure_vllm_logging
+    from modelexpress.peer.peer import Peer
+    from modelexpress.peer.report import LoadReport
+    from modelexpress.registry.client import MxClient
+    from modelexpress.settings import Settings
+
+__all__ = [
+    "LoadError",
+    "LoadReport",
+    "ModelExpressError",
+    "MxClient",
+    "Peer",
+    "Settings",
+    "SourceIdentity",
+    "configure_vllm_logging",
+]
+
+# Imported on first use, so that the registry and the commands start without torch.
+_LAZY = {
+    "LoadReport": "peer.report",
+    "MxClient": "registry.client",
+    "Peer": "peer.peer",
+    "Settings": "settings",
+    "configure_vllm_logging": "engines.vllm.plugin",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

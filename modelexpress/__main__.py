@@ -1,0 +1,3 @@
+from modelexpress.cli.app import main
+
+main()

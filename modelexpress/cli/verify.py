@@ -1,0 +1,174 @@
+"""modelexpress verify"""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from modelexpress import p2p_pb2
+from modelexpress.cli.identity import resolve
+from modelexpress.cli.replica import Replica
+from modelexpress.errors import SettingsError
+from modelexpress.identity.topology import Topology
+from modelexpress.peer.report import rate_text, size_text
+from modelexpress.peer.source import Source
+from modelexpress.registry.client import MxClient
+from modelexpress.registry.server import embedded
+from modelexpress.settings import Settings
+from modelexpress.wire import peer_pb2
+
+_PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):",
+    "Summarise the plot of Hamlet in one sentence.",
+    "17 times 23 equals",
+)
+_NEW_TOKENS = 16
+_MEMORY_SHARE = 0.4
+
+Ranks = dict[str, peer_pb2.Description]
+
+
+@dataclass(frozen=True)
+class Answers:
+    tokens: list[str]
+    logprobs: list[float]
+
+
+def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float) -> bool:
+    console = Console(markup=False, highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 160)
+    environment = dict(os.environ)  # Before vLLM's config edits it.
+    console.print("Reading the model's configuration")
+    identity, topology, args = resolve(model, flags)
+    if identity.extra_parameters["runner"] != "generate":
+        raise SettingsError("verify compares generated text, so it needs a generative model")
+    workers = len(topology.positions())
+    logs = Path(tempfile.mkdtemp(prefix="modelexpress-verify-"))
+    console.print(f"{identity.model_name} is {identity.mx_source_id}, on {workers} rank(s). Logs are in {logs}")
+
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    settings = Settings()
+    ranks: list[Ranks] = []
+    answers = []
+    with contextlib.ExitStack() as stack:
+        registry = str(stack.enter_context(embedded(settings)))
+        client = stack.enter_context(contextlib.closing(MxClient(registry)))
+        environment |= {"MX_SERVER_ADDRESS": registry, "MODEL_EXPRESS_URL": registry, "MX_WORKER_HOST": "127.0.0.1"}
+        for index, name in enumerate(("source", "target")):
+            console.print(f"Starting the {name}, from {'that peer' if index else 'storage'}")
+            more_flags, devices = place(index, workers, torch.cuda.device_count(), environment)
+            api_key = (args.api_key or [environment.get("VLLM_API_KEY", "")])[0]
+            replica = Replica([model, *more_flags, *flags], environment | devices, logs / f"{name}.log", api_key)
+            stack.callback(replica.close)
+            earlier = {worker_id for known in ranks for worker_id in known}
+            progress = _Progress(console, client, len(earlier), workers)
+            replica.wait_until_ready(start_timeout, progress.tick)
+            ranks.append({k: v for k, v in _published(client, settings).items() if k not in earlier})
+            console.print(f"  ready after {progress.seconds:.0f} s; sending {len(_PROMPTS)} prompts")
+            answers.append(_ask(replica, topology))
+
+    console.print(_table(ranks), soft_wrap=False)
+    problems = judge(identity.mx_source_id, workers, ranks[1], answers[0], answers[1], tolerance)
+    for problem in problems:
+        console.print(f"FAILED: {problem}", style="red")
+    if not problems:
+        agreement = f"agree within {tolerance:g}" if tolerance else "are identical"
+        tokens = len(answers[0].tokens)
+        console.print(f"PASSED: every rank came from a peer, and {tokens} tokens and their logprobs {agreement}.")
+    return not problems
+
+
+def place(index: int, workers: int, gpus: int, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Flags and variables that let two replicas fit: GPUs of their own, or under half the memory each."""
+    if gpus >= 2 * workers:
+        visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        return [], {"CUDA_VISIBLE_DEVICES": ",".join(visible[index * workers : (index + 1) * workers])}
+    # On the CPU, the ranks of a replica also share one memory.
+    return ["--gpu-memory-utilization", str(_MEMORY_SHARE if gpus else round(_MEMORY_SHARE / workers, 3))], {}
+
+
+def judge(source_id: str, workers: int, target: Ranks, expected: Answers, got: Answers, tolerance: float) -> list[str]:
+    problems = [
+        f"rank {rank.rank} came from storage: {rank.summary.reason}"
+        for rank in target.values()
+        if rank.summary.origin != "peer"
+    ]
+    reported = sum(rank.mx_source_id == source_id for rank in target.values())
+    if reported != workers:
+        problems.append(f"{reported} of the target's {workers} rank(s) share {source_id}; its log says why")
+    if not expected.tokens or got.tokens != expected.tokens:
+        problems.append("the replicas generated different tokens" if expected.tokens else "nothing was generated")
+    # Written so that a NaN fails.
+    elif wrong := [
+        abs(a - b) for a, b in zip(expected.logprobs, got.logprobs, strict=True) if not abs(a - b) <= tolerance
+    ]:
+        problems.append(f"{len(wrong)} logprobs differ, by up to {max(wrong):.3g}")
+    return problems
+
+
+class _Progress:
+    def __init__(self, console: Console, client: MxClient, earlier: int, workers: int) -> None:
+        self._console, self._client, self._earlier, self._workers = console, client, earlier, workers
+        self._started = time.monotonic()
+        self._shown = (0, 0)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def tick(self) -> None:
+        listed = self._client.list_sources(status_filter=p2p_pb2.SOURCE_STATUS_READY).instances
+        state = (min(len(listed) - self._earlier, self._workers), int(self.seconds // 30))
+        if state != self._shown:
+            self._shown = state
+            self._console.print(f"  {self.seconds:3.0f} s: {state[0]} of {self._workers} rank(s) hold their weights")
+
+
+def _published(client: MxClient, settings: Settings) -> Ranks:
+    ranks = {}
+    for ref in client.list_sources(status_filter=p2p_pb2.SOURCE_STATUS_READY).instances:
+        endpoint = client.get_metadata(ref.mx_source_id, ref.worker_id).worker.worker_grpc_endpoint
+        ranks[ref.worker_id] = Source(ref.worker_id, endpoint, settings).description
+    return ranks
+
+
+def _ask(replica: Replica, topology: Topology) -> Answers:
+    """One prompt at a time to each data-parallel rank, so that both replicas form the same batches."""
+    model = replica.request("/v1/models")["data"][0]["id"]
+    answers = Answers([], [])
+    for dp_rank in range(topology.dp):
+        for prompt in _PROMPTS:
+            body = {
+                "model": model,
+                "prompt": prompt,
+                "max_tokens": _NEW_TOKENS,
+                "temperature": 0,
+                "logprobs": 0,
+                "ignore_eos": True,
+                "return_tokens_as_token_ids": True,
+            }
+            reply = replica.request("/v1/completions", body, {"X-data-parallel-rank": str(dp_rank)})
+            logprobs = reply["choices"][0]["logprobs"]
+            answers.tokens.extend(logprobs["tokens"])
+            answers.logprobs.extend(logprobs["token_logprobs"])
+    return answers
+
+
+def _table(replicas: list[Ranks]) -> Table:
+    table = Table("replica", "rank", "shard", "experts held", "origin", "bytes", "rate")
+    for name, ranks in zip(("source", "target"), replicas, strict=True):
+        for rank in sorted(ranks.values(), key=lambda rank: (rank.mx_source_id, rank.rank)):
+            load = rank.summary
+            origin = f"{load.origin} ({load.transport})" if load.transport else load.origin
+            sizes = size_text(load.bytes), rate_text(load.bytes, load.seconds)
+            table.add_row(name, str(rank.rank), load.shard, load.experts or "-", origin, *sizes)
+    return table

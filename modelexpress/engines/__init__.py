@@ -1,0 +1,1 @@
+"""Adapters. Nothing outside this package imports an engine."""

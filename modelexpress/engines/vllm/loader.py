@@ -1,0 +1,64 @@
+"""The class that vLLM builds for `--load-format modelexpress`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelLoader
+
+from modelexpress.engines import replica
+from modelexpress.engines.vllm.adapter import VllmAdapter
+from modelexpress.engines.vllm.hooks import lifecycle, watch
+from modelexpress.engines.vllm.plugin import configure_vllm_logging
+from modelexpress.engines.vllm.storage import Storage, apply_model_uri
+from modelexpress.settings import StorageSettings
+
+__all__ = ["MxModelLoader"]
+
+
+class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        configure_vllm_logging()
+        self._settings = StorageSettings()
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        apply_model_uri(vllm_config, model_config, self._settings)
+        storage = Storage(self.load_config, model_config, self._settings, vllm_config)
+        model, share = replica.start(VllmAdapter(vllm_config, model_config, prefix, storage))
+        if share:
+            _, problem = replica.guarded(lambda: watch(vllm_config, model, share))
+            if problem:
+                replica.log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, problem)
+                lifecycle.shares.remove(share)
+                share.withdraw()
+        return model.eval()
+
+    def download_model(self, model_config: Any) -> None:
+        apply_model_uri(None, model_config, self._settings)
+        self._storage_loader(model_config).download_model(model_config)
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        lifecycle.withdraw()
+        self._storage_loader(model_config).load_weights(model, model_config)
+
+    def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from self._storage_loader(model_config).get_all_weights(model_config, model)
+
+    def on_sleep(self, level: int) -> None:
+        lifecycle.sleep()
+
+    def on_wake_up(self, tags: list[str] | None) -> None:
+        lifecycle.wake_up(tags)
+
+    def _storage_loader(self, model_config: Any) -> Any:
+        return Storage(self.load_config, model_config, self._settings).loader()
+
+
+def _forward_get_all_weights(wrapper: Any, model_config: Any, model: nn.Module) -> Any:
+    return wrapper._loader.get_all_weights(model_config, model)
+
+
+# vLLM's wrapper around this class does not forward the call, and reloading from disk needs it.
+ModelExpressModelLoader.get_all_weights = _forward_get_all_weights

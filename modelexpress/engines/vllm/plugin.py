@@ -1,0 +1,36 @@
+"""What vLLM runs in each of its processes. It stays light: most of them never load a model."""
+
+import logging
+import os
+
+from modelexpress.errors import SettingsError
+from modelexpress.settings import OLDER_NAMES, Settings
+
+_RAY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+
+
+def register() -> None:
+    from vllm.model_executor.model_loader import ModelExpressModelLoader, register_model_loader
+
+    register_model_loader("mx")(ModelExpressModelLoader)
+    _pass_settings_through_ray()
+
+
+def _pass_settings_through_ray() -> None:
+    """Ray's workers get only the variables that vLLM lists. The advertised host differs on each node."""
+    names = {f"MX_{field.upper()}" for field in Settings.model_fields} | set(OLDER_NAMES.values())
+    ours = (names - {"MX_WORKER_HOST"}) & os.environ.keys()
+    if ours:
+        os.environ[_RAY_LIST] = ",".join(sorted(ours | set(filter(None, os.environ.get(_RAY_LIST, "").split(",")))))
+
+
+def configure_vllm_logging() -> None:
+    """Sends our log through vLLM's handlers, unless the application has given it handlers of its own."""
+    ours, theirs = logging.getLogger("modelexpress"), logging.getLogger("vllm")
+    if not ours.handlers and theirs.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate
+    if ours.level == logging.NOTSET:
+        try:
+            ours.setLevel(Settings().log_level)
+        except SettingsError:  # The load's log line reports it.
+            ours.setLevel(logging.INFO)

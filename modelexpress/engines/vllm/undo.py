@@ -1,0 +1,46 @@
+"""Building a vLLM model leaves marks outside it. A second build needs them gone."""
+
+import copy
+from typing import Any
+
+from transformers import PretrainedConfig
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+
+class BuildMarks:
+    def __init__(self, config: Any, model_config: Any) -> None:
+        self._compilation = config.compilation_config
+        self._layers = dict(self._compilation.static_forward_context)
+        self._moe_layers = list(self._compilation.static_all_moe_layers)
+        # Models edit their configs as they are built, and an edit made twice may not be the same edit.
+        edited = _with_parts(model_config.hf_config)
+        keep = {id(part): part for part in edited}
+        self._attributes = [(part, copy.deepcopy(vars(part), dict(keep))) for part in edited]
+        if config.quant_config is not None:
+            self._attributes.append((config.quant_config, {k: _copy(v) for k, v in vars(config.quant_config).items()}))
+        # Rotary tables are cached for the process. A pull must not write to those of a model that is serving,
+        # and a rebuild must not get those of a pull that failed.
+        self._rotary = dict(_ROPE_DICT)
+        _ROPE_DICT.clear()
+
+    def keep(self) -> None:
+        _ROPE_DICT.update(self._rotary)
+
+    def undo(self) -> None:
+        for table, before in [
+            (self._compilation.static_forward_context, self._layers),
+            (_ROPE_DICT, self._rotary),
+            *((vars(part), before) for part, before in self._attributes),
+        ]:
+            table.clear()
+            table.update(before)
+        self._compilation.static_all_moe_layers[:] = self._moe_layers
+
+
+def _with_parts(config: PretrainedConfig) -> list[PretrainedConfig]:
+    parts = [value for value in vars(config).values() if isinstance(value, PretrainedConfig)]
+    return [config, *(inner for part in parts for inner in _with_parts(part))]
+
+
+def _copy(value: object) -> object:
+    return copy.copy(value) if isinstance(value, list | dict | set) else value

@@ -1,0 +1,33 @@
+"""The failures that we expect. A load falls back to storage on these; anything else is a bug."""
+
+
+class ModelExpressError(Exception):
+    """Base class. The message names the cause and, where there is one, the remedy."""
+
+
+class SettingsError(ModelExpressError, ValueError):
+    """A setting or an argument has a value that we cannot use."""
+
+
+class IdentityError(ModelExpressError, ValueError):
+    """We cannot establish which weights these are."""
+
+
+class WeightsError(ModelExpressError):
+    """This process holds weights that cannot be described, sent or filled."""
+
+
+class RegistryError(ModelExpressError, RuntimeError):
+    """The registry did not answer, or refused the request."""
+
+
+class TransportError(ModelExpressError):
+    """This process cannot use a transport."""
+
+
+class SourceError(ModelExpressError):
+    """One source failed or does not match. Another may do."""
+
+
+class LoadError(ModelExpressError):
+    """The weights could not be loaded from peers."""

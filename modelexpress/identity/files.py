@@ -1,0 +1,64 @@
+"""Which files of a checkpoint decide its weights, and a cheap fingerprint of them."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
+# Trainers leave these beside the weights, and no engine loads them.
+_TRAINING_STATE = ("training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state")
+
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
+_LONGEST_HEADER = 100_000_000
+
+
+def holds_weights(name: str) -> bool:
+    return name.endswith(_WEIGHT_SUFFIXES) and not name.rpartition("/")[2].startswith(_TRAINING_STATE)
+
+
+def decides_weights(name: str) -> bool:
+    """True for weight files and for the indexes that choose among them. `name` is a relative path."""
+    hidden = any(part.startswith(".") for part in name.split("/"))
+    return not hidden and holds_weights(name.removesuffix(".index.json"))
+
+
+def list_files(folder: Path) -> list[str]:
+    names = []
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and os.path.realpath(os.path.join(parent, name)) not in seen
+        ]
+        names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
+    return sorted(filter(decides_weights, names))
+
+
+def fingerprint(folder: Path, names: list[str]) -> str:
+    """Covers names, sizes, modification seconds, safetensors headers and 64 KiB of each file."""
+    digest = hashlib.sha256()
+    for name in names:
+        size, second = _settled_stat(folder / name)
+        digest.update(os.fsencode(f"{name}\0{size}\0{second}\0"))
+        with open(folder / name, "rb", buffering=0) as file:
+            if name.endswith(".safetensors"):
+                length = int.from_bytes(file.read(8), "little")
+                digest.update(file.read(length if length <= min(size, _LONGEST_HEADER) else 0))
+            last = max(size - _SAMPLE_BYTES, 0)
+            for offset in sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)}):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()[:32]
+
+
+def _settled_stat(path: Path) -> tuple[int, int]:
+    """Waits out the second in which a file was written, since another edit in it would not show."""
+    # File times come from a coarser clock, which may lag by a tick.
+    remaining = int(path.stat().st_mtime) + 1.02 - time.time()
+    if 0 < remaining <= 1.02:
+        time.sleep(remaining)
+    stat = path.stat()
+    return stat.st_size, int(stat.st_mtime)

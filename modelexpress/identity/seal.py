@@ -1,0 +1,142 @@
+"""A seal records a checkpoint's full content digests, so that copies of it share one revision."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from modelexpress.errors import IdentityError
+from modelexpress.identity.files import holds_weights, list_files
+
+SEAL_NAME = "modelexpress.seal.json"
+SEAL_VERSION = 1
+
+
+class SealedFile(BaseModel):
+    size: int
+    mtime_ns: int
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Seal(BaseModel):
+    version: int
+    revision: str
+    files: dict[str, SealedFile]
+
+
+def write_seal(folder: Path, progress: Callable[[int], None] = lambda nbytes: None) -> Seal:
+    if not folder.is_dir():
+        raise IdentityError(f"{folder} is not a folder. Give the folder that holds the checkpoint.")
+    names = list_files(folder)
+    if not any(map(holds_weights, names)):
+        raise IdentityError(f"{folder} holds no weight files. Seal the folder that has the full checkpoint.")
+    draft = folder / f".{SEAL_NAME}.{os.getpid()}"
+    try:
+        draft.touch()  # Fail on a read-only folder now, not after reading all of it.
+        with ThreadPoolExecutor(8) as pool:
+            files = dict(zip(names, pool.map(lambda name: _measure(folder / name, progress), names), strict=True))
+        seal = Seal(version=SEAL_VERSION, revision=_revision(files), files=files)
+        draft.write_text(seal.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        draft.replace(folder / SEAL_NAME)
+    except OSError as error:
+        raise IdentityError(f"cannot seal {folder}: {error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return seal
+
+
+def check_seal(folder: Path, names: list[str]) -> str:
+    """Returns the sealed revision if `names`, the folder's files, are the sealed ones or hold no weights."""
+    seal = _read(folder)
+    if any(map(holds_weights, names)):
+        for name in sorted(seal.files.keys() ^ set(names)):
+            raise _refusal(folder, f"{name} is {'missing' if name in seal.files else 'not in it'}")
+        for name in names:
+            if not _unchanged(folder / name, seal.files[name]):
+                raise _refusal(folder, f"{name} has changed since it was sealed")
+    return seal.revision
+
+
+def _read(folder: Path) -> Seal:
+    try:
+        content = json.loads((folder / SEAL_NAME).read_bytes())
+        version = content.get("version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > SEAL_VERSION:
+            raise _refusal(folder, f"its format, version {version}, needs a newer modelexpress")
+        seal = Seal.model_validate(content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        where = ".".join(map(str, error["loc"])) or "top level"
+        raise _refusal(folder, f"it is damaged ({where}: {error['msg']})") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _refusal(folder, f"it is damaged (not JSON: {error})") from None
+    if seal.version != SEAL_VERSION or seal.revision != _revision(seal.files):
+        raise _refusal(folder, "it is damaged (its version or revision does not fit its file list)")
+    return seal
+
+
+def _refusal(folder: Path, cause: str) -> IdentityError:
+    return IdentityError(
+        f"the seal {folder / SEAL_NAME} is refused: {cause}. "
+        f"If the checkpoint is as you want it, run: modelexpress seal {folder}"
+    )
+
+
+def _revision(files: dict[str, SealedFile]) -> str:
+    listing = json.dumps([[name, file.size, file.sha256] for name, file in sorted(files.items())])
+    return "seal-" + hashlib.sha256(listing.encode()).hexdigest()[:32]
+
+
+def _measure(path: Path, progress: Callable[[int], None] = lambda nbytes: None) -> SealedFile:
+    before = path.stat()
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+            progress(len(block))
+    after = path.stat()
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise IdentityError(f"{path} changed while it was being read. Wait for its writer to finish.")
+    return SealedFile(size=after.st_size, mtime_ns=after.st_mtime_ns, sha256=digest.hexdigest())
+
+
+def _unchanged(path: Path, sealed: SealedFile) -> bool:
+    stat = path.stat()
+    if stat.st_size != sealed.size:
+        return False
+    # tar and some file systems keep whole seconds only.
+    if stat.st_mtime_ns in (sealed.mtime_ns, sealed.mtime_ns - sealed.mtime_ns % 10**9):
+        return True
+    state = f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return _hash_once(path, state) == sealed.sha256
+
+
+_hashed: dict[str, str] = {}
+
+
+def _hash_once(path: Path, state: str) -> str:
+    """Remembers the digest in the user's cache. The lock lets one rank of a host do the reading."""
+    if state not in _hashed:
+        try:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "modelexpress", "sha256-v1")
+            cache.mkdir(parents=True, exist_ok=True)
+            with (cache / hashlib.sha256(os.fsencode(state)).hexdigest()).open("a+", errors="replace") as note:
+                fcntl.flock(note, fcntl.LOCK_EX)
+                note.seek(0)
+                _hashed[state] = note.read()
+                if len(_hashed[state]) != 64:
+                    del _hashed[state]
+                    _hashed[state] = _measure(path).sha256
+                    note.truncate(0)
+                    note.write(_hashed[state])
+        except (OSError, RuntimeError):  # No home folder, or a read-only one.
+            _hashed[state] = _hashed.get(state) or _measure(path).sha256
+    return _hashed[state]

@@ -1,0 +1,1 @@
+"""A worker: it finds sources, pulls from them and then serves others."""

@@ -1,0 +1,65 @@
+"""Keeps one record in the registry."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.errors import ModelExpressError, RegistryError
+from modelexpress.registry.client import Connection
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
+
+
+class Heartbeat:
+    """Publishes in the background, so that a missing registry holds up nothing and a new one learns of us."""
+
+    def __init__(self, registry: Connection, record: Callable[[], pb.PublishMetadataRequest], interval: float) -> None:
+        self._registry = registry
+        self._record = record
+        self._interval = interval
+        self._beat: pb.UpdateStatusRequest | None = None
+        self._tried = threading.Event()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mx-heartbeat", daemon=True)
+        self._thread.start()
+        self._tried.wait(registry.patience)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(self._registry.patience)
+
+    def _run(self) -> None:
+        failure = ""
+        while not self._stopping.is_set():
+            try:
+                self._announce()
+                failure = ""
+            except ModelExpressError as error:
+                if not failure and not self._stopping.is_set():
+                    log.warning("others cannot find this worker for now, and it keeps trying: %s", error)
+                failure = str(error)
+            self._tried.set()
+            self._stopping.wait(min(self._interval, _RETRY_SECONDS) if failure else self._interval)
+        if self._beat:
+            self._beat.status = pb.SOURCE_STATUS_STALE
+            try:
+                self._registry.call("UpdateStatus", self._beat)
+            except RegistryError as error:
+                log.debug("the record is left to expire: %s", error)
+
+    def _announce(self) -> None:
+        if self._beat and self._registry.call("UpdateStatus", self._beat).success:
+            return
+        record = self._record()
+        response = self._registry.call("PublishMetadata", record)
+        if not response.success:
+            raise RegistryError(f"the registry refused the record: {response.message}")
+        self._beat = pb.UpdateStatusRequest(
+            mx_source_id=response.mx_source_id,
+            worker_id=record.worker_id,
+            worker_rank=record.worker.worker_rank,
+            status=record.worker.status,
+        )

@@ -1,0 +1,90 @@
+"""The source's side of proto/peer.proto."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import grpc
+
+from modelexpress.peer.leases import MOST_READERS, LeaseRefusedError, Leases
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.registry.rpc import REFUSED_TOKEN, SERVER_OPTIONS, is_allowed
+from modelexpress.settings import Address, Settings
+from modelexpress.transport.contract import Exporter
+from modelexpress.transport.ports import bind_address, first_free
+from modelexpress.weights.layout import Layout
+from modelexpress.wire import peer_pb2 as pb
+from modelexpress.wire import peer_pb2_grpc
+
+
+class PeerService:
+    def __init__(
+        self,
+        worker_id: str,
+        description: pb.Description,
+        layout: Layout,
+        exporters: Sequence[Exporter],
+        settings: Settings,
+    ) -> None:
+        self.leases = Leases()
+        self._worker_id = worker_id
+        self._description = description
+        self._layout = layout
+        self._exporters = exporters
+        self._settings = settings
+        self._server = grpc.server(
+            DaemonExecutor(),  # type: ignore[arg-type]
+            options=SERVER_OPTIONS,
+            maximum_concurrent_rpcs=4 * MOST_READERS,
+        )
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
+
+    def listen(self, host: str) -> int:
+        _, address = bind_address(host)
+
+        def bind(port: int) -> int:
+            try:
+                return self._server.add_insecure_port(str(Address(address, port)))
+            except RuntimeError:
+                raise OSError(f"port {port} is in use") from None
+
+        port = first_free(self._settings.worker_grpc_port, bind)
+        self._server.start()
+        return port
+
+    def close(self) -> None:
+        self._server.stop(None)
+
+    def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
+        self._check(request, context)
+        return self._description
+
+    def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
+        self._check(request, context)
+        return self._layout.to_wire()
+
+    def Lease(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Iterator[pb.LeaseEvent]:
+        self._check(request, context)
+        with contextlib.ExitStack() as stack:
+            try:
+                revoked = stack.enter_context(self.leases.hold())
+            except LeaseRefusedError as error:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+            left = threading.Event()
+            if not (context.add_callback(left.set) and context.add_callback(revoked.set)):
+                return
+            grant = pb.Grant()
+            for exporter in self._exporters:
+                stack.enter_context(exporter.admit(grant))
+            yield pb.LeaseEvent(grant=grant)
+            revoked.wait()
+            yield pb.LeaseEvent(revoked=True)
+            # One-sided reads may be in flight until the reader says that it has fenced them.
+            left.wait()
+
+    def _check(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> None:
+        if not is_allowed(self._settings, context.invocation_metadata()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
+        # A dead worker's port may since have gone to another, with other weights.
+        if request.worker_id != self._worker_id:
+            context.abort(grpc.StatusCode.NOT_FOUND, "another worker now has its port")

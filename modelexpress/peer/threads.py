@@ -1,0 +1,25 @@
+"""Background work that never holds up the end of the process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class DaemonExecutor(Executor):
+    """A thread for each call. Python joins a thread pool before it runs exit handlers, and would wait on a
+    frozen peer before our handler could cut it off."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:  # noqa: BLE001  Raised again by future.result().
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="mx-call", daemon=True).start()
+        return future

@@ -1,0 +1,1 @@
+"""Where workers find each other. It never carries weight bytes."""

@@ -1,0 +1,114 @@
+"""The registry's client."""
+
+import socket
+import threading
+from typing import Any, TypeAlias
+
+import grpc
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.errors import RegistryError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.p2p_pb2_grpc import P2pServiceStub
+from modelexpress.registry.convert import to_wire
+from modelexpress.registry.rpc import credentials, explain, open_channel
+from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
+
+_Identity = SourceIdentity | pb.SourceIdentity
+_Status: TypeAlias = pb.SourceStatus.ValueType
+_PATIENCE_WHEN_DOWN = 0.3
+
+
+class Connection:
+    """Calls the registry with a deadline, and remembers whether it answered."""
+
+    def __init__(self, address: Address, settings: Settings, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.is_down = False
+        self._metadata = credentials(settings)
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+
+    @property
+    def patience(self) -> float:
+        """How long a start or a stop may wait. It is short once the registry has already kept one waiting."""
+        return _PATIENCE_WHEN_DOWN if self.is_down else self.timeout
+
+    def call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        with self._lock:
+            channel = self._channel = self._channel or open_channel(self.address)
+        try:
+            call = getattr(P2pServiceStub(channel), method)
+            response = call(request, timeout=timeout or self.timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            self.is_down = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+            if self.is_down:
+                # A channel that has failed refuses calls until its back-off ends; a new one tries at once.
+                self._channel = None
+            verb = "is unreachable" if self.is_down else "refused the call"
+            raise RegistryError(f"the registry at {self.address} {verb} ({explain(error)})") from None
+        self.is_down = False
+        return response
+
+    def local_host(self) -> str:
+        """The address of ours that routes to the registry. Connecting a UDP socket sends nothing."""
+        try:
+            routes = socket.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_DGRAM)
+            family, _, _, _, address = min(routes, key=lambda route: route[0] != socket.AF_INET)
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)
+                return str(probe.getsockname()[0])
+        except (OSError, UnicodeError) as error:
+            raise RegistryError(f"there is no route to the registry at {self.address}: {error}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            if self._channel:
+                self._channel.close()
+            self._channel = None
+
+
+class MxClient:
+    """The registry's four calls, over the messages of `modelexpress.p2p_pb2`."""
+
+    def __init__(self, server_url: str | None = None) -> None:
+        settings = Settings(server_address=server_url) if server_url else Settings()
+        self.server_url = settings.server_address or f"localhost:{DEFAULT_REGISTRY_PORT}"
+        self._connection = Connection(Address.parse(self.server_url), settings, timeout=30)
+
+    def publish_metadata(self, identity: _Identity, worker: pb.WorkerMetadata, worker_id: str) -> str:
+        """Returns the `mx_source_id`."""
+        request = pb.PublishMetadataRequest(identity=to_wire(identity), worker=worker, worker_id=worker_id)
+        response = self._connection.call("PublishMetadata", request)
+        if not response.success:
+            raise RegistryError(f"the registry refused the record: {response.message}")
+        return str(response.mx_source_id)
+
+    def list_sources(
+        self, identity: _Identity | None = None, status_filter: _Status | None = None
+    ) -> pb.ListSourcesResponse:
+        request = pb.ListSourcesRequest(identity=to_wire(identity) if identity else None, status_filter=status_filter)
+        response: pb.ListSourcesResponse = self._connection.call("ListSources", request)
+        return response
+
+    def get_metadata(self, mx_source_id: str, worker_id: str) -> pb.GetMetadataResponse:
+        request = pb.GetMetadataRequest(mx_source_id=mx_source_id, worker_id=worker_id)
+        response: pb.GetMetadataResponse = self._connection.call("GetMetadata", request)
+        return response
+
+    def update_status(
+        self, mx_source_id: str, worker_id: str, worker_rank: int, status: _Status, source_load: float | None = None
+    ) -> bool:
+        """False if the registry has no such record."""
+        request = pb.UpdateStatusRequest(
+            mx_source_id=mx_source_id,
+            worker_id=worker_id,
+            worker_rank=worker_rank,
+            status=status,
+            source_load=source_load,
+        )
+        return bool(self._connection.call("UpdateStatus", request).success)
+
+    def close(self) -> None:
+        self._connection.close()

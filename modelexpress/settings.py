@@ -1,0 +1,107 @@
+"""Every setting, read once from the environment. docs/configuration.md describes them."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from modelexpress.errors import SettingsError
+
+DEFAULT_REGISTRY_PORT = 8001
+
+# Names from existing deployments. Each wins over the MX_* name of the same setting.
+OLDER_NAMES = {"server_address": "MODEL_EXPRESS_URL", "log_level": "MODEL_EXPRESS_LOG_LEVEL"}
+
+_HOST = r"\[[0-9a-fA-F:.]+\]|[\w.-]+"
+_Lower = BeforeValidator(lambda value: str(value).strip().lower())
+_Upper = BeforeValidator(lambda value: str(value).strip().upper())
+_Port = Annotated[int, Field(ge=0, le=65535)]
+_Seconds = Annotated[float, Field(gt=0, le=1e6)]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(rf"(?:(https?)://)?({_HOST})(?::(\d+))?/?", text.strip())
+        port = int(match[3] or DEFAULT_REGISTRY_PORT) if match else 0
+        if not match or not 0 < port < 65536:
+            raise SettingsError("expected host:port with a port from 1 to 65535, such as registry:8001")
+        return cls(match[2].strip("[]"), port, match[1] == "https")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class StorageSettings(BaseSettings):
+    """Which checkpoint to read. These hold even when an invalid peer setting turns peers off."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MX_", env_ignore_empty=True, frozen=True, str_strip_whitespace=True, protected_namespaces=()
+    )
+
+    model_revision: str = ""
+    model_uri: str = ""
+    storage_format: Annotated[str, _Lower] = ""
+
+    def __init__(self, **values: Any) -> None:
+        names = {field: f"MX_{field.upper()}" for field in type(self).model_fields if field not in values}
+        for field, name in OLDER_NAMES.items():
+            if field in names and os.environ.get(name):
+                values[field], names[field] = os.environ[name], name
+        try:
+            super().__init__(**values)
+        except ValidationError as invalid:
+            problems = []
+            for error in invalid.errors():
+                field = str(error["loc"][0])
+                value = "" if "token" in field else f"={error['input']!r}"
+                problem = error["msg"].removeprefix("Value error, ")
+                problems.append(f"{names.get(field, field)}{value} is invalid: {problem}")
+            raise SettingsError("; ".join(problems)) from None
+
+
+class Settings(StorageSettings):
+    """Keyword arguments win over the environment: `Settings(transport="tcp")` over `MX_TRANSPORT`."""
+
+    server_address: str = ""
+    auth_token: SecretStr = SecretStr("")
+    transport: Annotated[Literal["auto", "nixl", "tcp"], _Lower] = "auto"
+    nixl_backend: Annotated[Literal["UCX", "LIBFABRIC"], _Upper] = "UCX"
+    worker_host: str = ""
+    worker_grpc_port: _Port = 0
+    worker_data_port: _Port = 0
+    transfer_timeout: _Seconds = 300
+    stall_timeout: _Seconds = 4
+    heartbeat_interval_secs: _Seconds = 5
+    # Three of the 30-second beats of upstream's clients.
+    heartbeat_timeout_secs: _Seconds = 90
+    log_level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], _Upper] = "INFO"
+
+    @field_validator("server_address")
+    @classmethod
+    def _check_address(cls, text: str) -> str:
+        if text:
+            Address.parse(text)
+        return text
+
+    @field_validator("worker_host")
+    @classmethod
+    def _check_host(cls, text: str) -> str:
+        host = text.strip("[]")
+        if host in ("0.0.0.0", "::") or not re.fullmatch(r"[\w.-]*|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", host):
+            raise SettingsError("expected a name or address at which other hosts reach this one, without a port")
+        return host
+
+    @field_validator("auth_token")
+    @classmethod
+    def _check_token(cls, token: SecretStr) -> SecretStr:
+        text = token.get_secret_value().strip()
+        if not re.fullmatch(r"[!-~]*", text):
+            raise SettingsError("expected printable ASCII without spaces")
+        return SecretStr(text)

@@ -1,0 +1,1 @@
+"""Who pulls which piece from whom. No I/O."""

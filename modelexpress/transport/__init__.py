@@ -1,0 +1,1 @@
+"""Moves pieces from a source's memory into a target's."""

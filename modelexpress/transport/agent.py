@@ -1,0 +1,93 @@
+"""One NIXL agent with a model's memory registered."""
+
+import contextlib
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from modelexpress.errors import ModelExpressError, TransportError
+from modelexpress.settings import Settings
+from modelexpress.weights.weights import Weights
+
+# NIXL's Python wrapper fixes this at 0, with which an idle progress thread spins a whole core.
+_PROGRESS_DELAY_US = 100_000
+_environment_lock = threading.Lock()
+
+
+class Agent:
+    def __init__(self, weights: Weights, settings: Settings, *, serving: bool, workers: int = 1) -> None:
+        try:
+            from nixl import _bindings
+        except ImportError as error:
+            raise TransportError(f"NIXL is not usable ({error}). Install it with: pip install nixl") from None
+        self.api = api = _bindings
+        # The only reference, so that dropping it destroys the agent. Never keep it in a local variable:
+        # a traceback would keep it alive.
+        self.native: Any = None
+        self._registered: list[Any] = []
+        self.segments = [api.VRAM_SEG if d.type == "cuda" else api.DRAM_SEG for d in weights.spans.devices]
+        self.devices = [device.index or 0 for device in weights.spans.devices]
+
+        config = api.nixlAgentConfig()
+        config.useProgThread, config.useListenThread = serving, False
+        config.pthrDelay, config.syncMode = _PROGRESS_DELAY_US, api.NIXL_THREAD_SYNC_RW
+        try:
+            with self.errors(TransportError, f"cannot start NIXL's {settings.nixl_backend} back end"):
+                self.native = api.nixlAgent(f"mx-{secrets.token_hex(8)}", config)
+                with _backend_parameters(settings, workers) as parameters:
+                    self.backends = [self.native.createBackend(settings.nixl_backend, parameters)]
+            with self.errors(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
+                for region, segment, device in zip(weights.regions, self.segments, self.devices, strict=True):
+                    ranges = [(address, size, device, "") for address, size in region.allocations()]
+                    self.native.registerMem(listed := api.nixlRegDList(segment, ranges), self.backends)
+                    self._registered.append(listed)
+        except TransportError:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def errors(self, kind: type[ModelExpressError], doing: str) -> Iterator[None]:
+        """NIXL's exceptions have no common base."""
+        natives = tuple(value for name, value in vars(self.api).items() if name.endswith("Error"))
+        try:
+            yield
+        except (RuntimeError, *natives) as error:
+            raise kind(f"{doing}: {error}") from None
+
+    def close(self) -> None:
+        while self._registered:
+            with contextlib.suppress(TransportError), self.errors(TransportError, "deregistering"):
+                self.native.deregisterMem(self._registered.pop(), self.backends)
+        self.native = None
+
+
+@contextlib.contextmanager
+def _backend_parameters(settings: Settings, workers: int) -> Iterator[dict[str, str]]:
+    """A read over UCX's own TCP can abort its source, so only MX_TRANSPORT=nixl allows that path."""
+    if settings.nixl_backend != "UCX":
+        yield {}
+        return
+    # Shared memory carries the handshake where TCP does not, and must then notice a dead peer.
+    options = ["MM_ERROR_HANDLING=y"]
+    forced = settings.transport == "nixl"
+    options += ["TCP_TX_SEG_SIZE=256K", "TCP_RX_SEG_SIZE=256K"] if forced else ["TLS=^tcp"]
+    parameters = {"ucx_error_handling_mode": "peer", "num_workers": str(workers), "engine_config": ",".join(options)}
+    with _environment_lock:
+        # The environment wins over engine_config. It is put back, since the engine's own agents read it too.
+        theirs = None if forced else os.environ.get("UCX_TLS")
+        if theirs is not None:
+            os.environ["UCX_TLS"] = without_tcp(theirs)
+        try:
+            yield parameters
+        finally:
+            if theirs is not None:
+                os.environ["UCX_TLS"] = theirs
+
+
+def without_tcp(transports: str) -> str:
+    names = [name for name in transports.removeprefix("^").split(",") if name.lstrip("\\") not in ("tcp", "")]
+    if transports.startswith("^"):
+        return "^" + ",".join([*names, "tcp"])
+    return "^tcp" if "all" in names or not transports else ",".join(names or ["self"])

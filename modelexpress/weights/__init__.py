@@ -1,0 +1,1 @@
+"""Which bytes does a model hold?"""

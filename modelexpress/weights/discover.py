@@ -1,0 +1,80 @@
+"""Decides what a model's weights are."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from modelexpress.errors import SettingsError, WeightsError
+from modelexpress.weights.scalars import Baseline, Scalars
+from modelexpress.weights.survey import Scope, Survey, add_tensor
+from modelexpress.weights.weights import Weights
+
+Model = nn.Module | Mapping[str, torch.Tensor]
+
+# Where Linux puts heaps and mappings on x86-64 and AArch64.
+_USER_ADDRESSES = range(1 << 46, 1 << 48)
+_LARGEST_POINTER_TABLE = 1 << 16
+
+
+def discover(
+    model: Model,
+    scope: Scope = Scope(),  # noqa: B008
+    baseline: Baseline | None = None,
+    facts: Mapping[str, str] | None = None,
+) -> Weights:
+    """Without a baseline, every number and flag counts as state. `facts` join the layout."""
+    check_model(model)
+    if not isinstance(model, nn.Module):
+        tensors: dict[str, torch.Tensor] = {}
+        for name, tensor in model.items():
+            if type(tensor) is torch.Tensor:
+                tensors[name] = tensor
+            else:
+                add_tensor(tensors, name, tensor)
+        return Weights(tensors, facts or {})
+
+    survey = Survey(model, scope)
+    is_address = _address_test(survey)
+    tensors = {
+        name: tensor
+        for name, tensor in survey.tensors.items()
+        if name in survey.checkpointed or not _holds_pointers(tensor, is_address)
+    }
+    scalars = Scalars(survey, baseline, is_address)
+    derived = frozenset(tensors.keys() - survey.checkpointed)
+    return Weights(tensors, {**scalars.facts, **survey.classes, **(facts or {})}, scalars, derived)
+
+
+def check_model(model: object) -> None:
+    if isinstance(model, nn.Module):
+        return
+    if not isinstance(model, Mapping):
+        raise SettingsError(f"weights must be an nn.Module or a mapping of names to tensors, not {type(model)}")
+    for name, tensor in model.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise SettingsError(f"weights must map names to tensors, but {name!r} maps to {type(tensor)}")
+
+
+def require_memory(model: Model) -> None:
+    """A model left on the meta device has a layout but no bytes, so a pull would succeed and fill nothing."""
+    for name, tensor in model.named_parameters() if isinstance(model, nn.Module) else model.items():
+        if tensor.is_meta:
+            raise WeightsError(f"{name} is on the meta device. Give it memory first, for example with to_empty().")
+
+
+def _address_test(survey: Survey) -> Callable[[int], bool]:
+    """Kernels keep raw pointers in integers. A source's would crash a target."""
+    on_device = [tensor.untyped_storage() for tensor in survey.tensors.values() if tensor.is_cuda]
+    # Device addresses can be small numbers, but never this small.
+    ranges = [range(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in on_device if s.data_ptr() >= 1 << 32]
+    return lambda value: value in _USER_ADDRESSES or (value >= 1 << 32 and any(value in r for r in ranges))
+
+
+def _holds_pointers(tensor: torch.Tensor, is_address: Callable[[int], bool]) -> bool:
+    if tensor.dtype not in (torch.int64, torch.uint64) or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    if tensor.numel() > _LARGEST_POINTER_TABLE:
+        return False
+    values = [value for value in tensor.flatten().tolist() if value]
+    return bool(values) and all(map(is_address, values))

@@ -1,0 +1,117 @@
+"""A model's weights as memory: what transports move and what digests cover."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from modelexpress.errors import SourceError, WeightsError
+from modelexpress.weights.layout import Layout
+from modelexpress.weights.manifest import Manifest
+from modelexpress.weights.memory import Access, DeviceMemory, HostMemory
+from modelexpress.weights.pieces import Pieces
+from modelexpress.weights.scalars import Scalars
+from modelexpress.weights.spans import find_spans
+
+_DIGEST_THREADS = 4
+_BACKUP_IN_MEMORY = 32 << 20
+
+
+class Weights:
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        facts: Mapping[str, str],
+        scalars: Scalars | None = None,
+        derived: frozenset[str] = frozenset(),
+        *,
+        host: type[HostMemory | DeviceMemory] = HostMemory,
+    ) -> None:
+        """`derived` names the tensors that no state dict holds. `host` is how to reach CPU tensors."""
+        names = sorted(tensors)
+        self.spans = find_spans(names, [tensors[name] for name in names])
+        self.layout = Layout(facts, names, self.spans.forms, self.spans.views)
+        self.pieces = Pieces(self.spans.region, self.spans.size)
+        self.regions = [
+            (host if device.type == "cpu" else DeviceMemory)(self.spans, self.pieces, region)
+            for region, device in enumerate(self.spans.devices)
+        ]
+        self._scalars = scalars
+        self._derived = {name: tensors[name] for name in derived}
+
+    def access(self, *, staged: bool = False) -> Callable[[int], Access]:
+        """For one thread: gives the access for a piece. Only a staged one can move device bytes."""
+        by_region = [region.access(staged=staged) for region in self.regions]
+        region_of = self.pieces.region
+        return lambda piece: by_region[region_of[piece]]
+
+    def synchronize(self) -> None:
+        for region in self.regions:
+            region.synchronize()
+
+    def take_manifest(self) -> Manifest:
+        self.synchronize()
+        count = len(self.pieces)
+        threads = min(_DIGEST_THREADS, len(os.sched_getaffinity(0)))
+
+        def digest_part(part: int) -> bytes:
+            access = self.access()
+            pieces = range(count * part // threads, count * (part + 1) // threads)
+            return b"".join(access(piece).digest(piece) for piece in pieces)
+
+        with ThreadPoolExecutor(threads) as pool:
+            digests = b"".join(pool.map(digest_part, range(threads)))
+        return Manifest(self.layout.digest, digests, self._scalars.copied if self._scalars else {})
+
+    def changed_since(self, manifest: Manifest) -> str:
+        """Names the tensors of the first piece that no longer fits `manifest`, or is empty if all do."""
+        spans = self.spans
+        for name, storage, (_, span, offset) in zip(
+            self.layout.names, spans.storages, spans.views.tolist(), strict=True
+        ):
+            # Resizing a storage moves it, and reading the old address could crash the process.
+            if span >= 0 and not 0 <= spans.address[span] + offset - storage.data_ptr() < storage.nbytes():
+                return name
+        self.synchronize()
+        access = self.access()
+        for piece in range(len(self.pieces)):
+            if access(piece).digest(piece) != manifest[piece]:
+                return self.names_in(piece)
+        return ""
+
+    def names_in(self, piece: int) -> str:
+        inside = np.isin(self.spans.views[:, 1], self.pieces.span[self.pieces.fragments(piece)])
+        names = [self.layout.names[index] for index in np.flatnonzero(inside)]
+        return names[0] if len(names) == 1 else f"one of the {len(names)} tensors from {names[0]} to {names[-1]}"
+
+    def scalar_writes(self, manifest: Manifest) -> list[Callable[[], None]]:
+        """What to run once the pieces are in place. Raises if `manifest` cannot be for these weights."""
+        if len(manifest) != len(self.pieces) or (manifest.scalars and not self._scalars):
+            raise SourceError("its manifest does not fit its layout")
+        return self._scalars.plan(manifest.scalars) if self._scalars else []
+
+    @contextlib.contextmanager
+    def derived_restored_on_failure(self) -> Iterator[None]:
+        """A storage load does not rewrite tensors such as a rotary table, so a failed pull must not spoil them."""
+        derived = Weights(self._derived, {})
+        derived.synchronize()
+        pieces, access = range(len(derived.pieces)), derived.access(staged=True)
+        with tempfile.SpooledTemporaryFile(_BACKUP_IN_MEMORY) as backup:
+            try:
+                for piece in pieces:
+                    backup.writelines(access(piece).outgoing(piece))
+            except OSError as error:
+                raise WeightsError(f"cannot back up the tensors that no checkpoint restores: {error}") from None
+            try:
+                yield
+            except BaseException:
+                backup.seek(0)
+                for piece in pieces:
+                    with access(piece).incoming(piece) as buffers:
+                        for buffer in buffers:
+                            buffer[:] = backup.read(len(buffer))
+                raise
