@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Usage: demo.sh GPUS MODEL [vllm serve flags]. Run it through `make demo`.
+# Usage: demo.sh ENVIRONMENT GPUS MODEL [vllm serve flags]. Run it through `make demo`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-gpus=$1 model=$2
-shift 2
+export PATH="$PWD/$1/bin:$PATH"
+gpus=$2 model=$3
+shift 3
 
 tp=2
 if ((gpus == 0)); then
@@ -15,8 +16,8 @@ fi
 # Flags that are given replace the default layout. A dense model has no experts to spread.
 if (($# == 0)); then
   set -- --tensor-parallel-size "$tp" --enable-expert-parallel
-  .venv/bin/python ci/is_moe.py "$model" || set --
+  python ci/is_moe.py "$model" || set --
 fi
-export MX_TRANSPORT=${MX_TRANSPORT:-nixl} PATH="$PWD/.venv/bin:$PATH"
+export MX_TRANSPORT=${MX_TRANSPORT:-nixl}
 set -x
 exec modelexpress verify "$model" --enforce-eager --max-model-len 512 "$@"

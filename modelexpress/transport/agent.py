@@ -9,6 +9,7 @@ from typing import Any
 
 from modelexpress.errors import ModelExpressError, TransportError
 from modelexpress.settings import Settings
+from modelexpress.transport.reach import has_rdma
 from modelexpress.weights.weights import Weights
 
 # NIXL's Python wrapper fixes this at 0, with which an idle progress thread spins a whole core.
@@ -31,7 +32,9 @@ class Agent:
         self.devices = [device.index or 0 for device in weights.spans.devices]
 
         config = api.nixlAgentConfig()
-        config.useProgThread, config.useListenThread = serving, False
+        # Between processes of one host a read needs no answer, and a source that never listens cannot be upset.
+        must_answer = settings.transport == "nixl" or settings.nixl_backend != "UCX" or has_rdma()
+        config.useProgThread, config.useListenThread = serving and must_answer, False
         config.pthrDelay, config.syncMode = _PROGRESS_DELAY_US, api.NIXL_THREAD_SYNC_RW
         try:
             with self.errors(TransportError, f"cannot start NIXL's {settings.nixl_backend} back end"):
@@ -69,8 +72,9 @@ def _backend_parameters(settings: Settings, workers: int) -> Iterator[dict[str, 
     if settings.nixl_backend != "UCX":
         yield {}
         return
-    # Shared memory carries the handshake where TCP does not, and must then notice a dead peer.
-    options = ["MM_ERROR_HANDLING=y"]
+    # Without a NIC, UCX has only shared memory to connect by. Its keepalive would add a handshake, and a source
+    # segfaults if it gets that handshake from a reader that has since gone. The lease notices a dead peer instead.
+    options = [] if has_rdma() else ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERVAL=inf"]
     forced = settings.transport == "nixl"
     options += ["TCP_TX_SEG_SIZE=256K", "TCP_RX_SEG_SIZE=256K"] if forced else ["TLS=^tcp"]
     parameters = {"ucx_error_handling_mode": "peer", "num_workers": str(workers), "engine_config": ",".join(options)}

@@ -83,8 +83,6 @@ class Survey:
             add_tensor(self.tensors, path, value)
             if registered and slot.key not in slot.holder._non_persistent_buffers_set:
                 self.checkpointed.add(path)
-            if not vars(value):
-                return
         elif isinstance(value, torch.ScriptObject):
             raise WeightsError(f"{path} keeps its state in native code, where it cannot be read")
         elif type(value) in _NUMBERS or isinstance(value, _LABELS):

@@ -1,0 +1,92 @@
+"""Peak memory of a vLLM rank while it loads: by vLLM's own loader, from a peer, and after a pull that fails."""
+
+import contextlib
+import os
+import re
+import threading
+from pathlib import Path
+
+import tests.conftest  # noqa: F401  The environment for vLLM on a CPU.
+from tests.processes import RegistryProcess
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class PeakMemory:
+    """Anonymous memory, sampled each millisecond. Pages of a mapped checkpoint would flatter the peer load."""
+
+    def __init__(self):
+        self._start = self._peak = self._now()
+        self._done = threading.Event()
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    @staticmethod
+    def _now():
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    def _sample(self):
+        while not self._done.wait(0.001):
+            self._peak = max(self._peak, self._now())
+
+    def stop(self):
+        self._done.set()
+        return max(self._peak, self._now()) - self._start
+
+
+def start_sampling():
+    global _meter
+    _meter = PeakMemory()
+
+
+def peak_and_plain_bytes(rank):
+    """The plain weights are those of the linear layers, which vLLM alone would free after packing them."""
+    from vllm.model_executor.layers.linear import LinearBase
+
+    layers = [layer for layer in rank.model.modules() if isinstance(layer, LinearBase) and not layer.weight.numel()]
+    plain = sum(layer.input_size * layer.output_size * layer.weight.element_size() for layer in layers)
+    return _meter.stop(), plain, rank.load_lines()
+
+
+def spoil(rank):
+    rank.model.model.norm.weight.data.add_(1)
+
+
+def run():
+    from tests.vllm.loading import Loading
+    from tests.vllm.ranks import Replica
+
+    registry = RegistryProcess()
+    env = {"MX_SERVER_ADDRESS": registry.address, "VLLM_LOGGING_LEVEL": "ERROR"}
+
+    @contextlib.contextmanager
+    def rank(**options):
+        replica = Replica(Loading, os.environ.get("MODEL", MODEL), env=env, before=start_sampling, **options)
+        try:
+            yield replica.wait().ranks[0]
+        finally:
+            replica.kill()
+
+    def measure(origin, **options):
+        with rank(**options) as loaded:
+            peak, plain, lines = loaded.run(peak_and_plain_bytes)
+        if origin and f"origin={origin}" not in lines[0]:
+            raise RuntimeError(lines[0])
+        return peak, plain
+
+    try:
+        storage, plain = measure(None, load_format="auto")
+        with rank() as source:
+            peer, _ = measure("peer")
+            source.run(spoil)
+            retry, _ = measure("storage")
+    finally:
+        registry.kill()
+    gigabytes = f"{storage / 1e9:.2f} GB from storage; {plain / 1e9:.2f} GB plain"
+    return [
+        (
+            "Peak memory of a target less its plain weights, against a storage load",
+            f"{(peer - plain) / storage:.3f}",
+            gigabytes,
+        ),
+        ("The same when the pull fails and storage takes over", f"{(retry - plain) / storage:.3f}", ""),
+    ]

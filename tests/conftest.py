@@ -1,0 +1,100 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
+
+# Set before torch and vLLM are imported. Everything stays on loopback.
+os.environ.update(cpu_environment())
+os.environ.update(
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+)
+for name in [name for name in os.environ if name.startswith(("MX_", "MODEL_EXPRESS_"))]:
+    del os.environ[name]
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_finish(session):
+    engine = any(item.get_closest_marker("vllm") for item in session.items)
+    CONTEXT.set_forkserver_preload(["tests.workers", *(["tests.vllm.preload"] if engine else [])])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only gpu tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"only gpu tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def spawn(stack):
+    def spawn(kind, *args, **kwargs):
+        remote = Remote(kind, *args, **kwargs)
+        stack.callback(remote.kill)
+        return remote
+
+    return spawn
+
+
+@pytest.fixture
+def start_registry(stack):
+    def start(**options):
+        registry = RegistryProcess(**options)
+        stack.callback(registry.kill)
+        return registry
+
+    return start
+
+
+@pytest.fixture
+def registry(start_registry, monkeypatch):
+    """A registry process, named in MX_SERVER_ADDRESS."""
+    registry = start_registry()
+    monkeypatch.setenv("MX_SERVER_ADDRESS", registry.address)
+    return registry
+
+
+@pytest.fixture
+def new_peer(stack):
+    import modelexpress as mx
+
+    return lambda **settings: stack.enter_context(mx.Peer(mx.Settings(**settings)))
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch, request):
+    if not request.node.get_closest_marker("vllm") and not request.node.get_closest_marker("install"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
