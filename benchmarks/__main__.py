@@ -1,11 +1,22 @@
-"""Runs the benchmarks that are named, or all of them, and prints one table."""
+"""Runs the benchmarks that are named, or all of them. Prints a table, and exits non-zero if a target is missed."""
 
 import importlib
 import sys
 
-NAMES = ["memory"]
+import tests.conftest  # noqa: F401  Keeps NIXL and vLLM on loopback.
+from tests.processes import CONTEXT
+
+NAMES = ["single", "scaling", "links", "faults", "simulated", "memory"]
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or NAMES:
+    names = sys.argv[1:] or NAMES
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(NAMES)}")
+    CONTEXT.set_forkserver_preload(["benchmarks.contenders"])
+    print("| Measure | Result | Target | Beside it |\n|---|---|---|---|")
+    missed = False
+    for name in names:
         for row in importlib.import_module(f"benchmarks.{name}").run():
-            print("| " + " | ".join(row) + " |", flush=True)
+            print(row, flush=True)
+            missed |= not row.met
+    sys.exit(missed)

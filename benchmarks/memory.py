@@ -2,35 +2,12 @@
 
 import contextlib
 import os
-import re
-import threading
-from pathlib import Path
 
-import tests.conftest  # noqa: F401  The environment for vLLM on a CPU.
+from benchmarks.peak import PeakMemory
+from benchmarks.rows import at_most
 from tests.processes import RegistryProcess
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-class PeakMemory:
-    """Anonymous memory, sampled each millisecond. Pages of a mapped checkpoint would flatter the peer load."""
-
-    def __init__(self):
-        self._start = self._peak = self._now()
-        self._done = threading.Event()
-        threading.Thread(target=self._sample, daemon=True).start()
-
-    @staticmethod
-    def _now():
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
-    def _sample(self):
-        while not self._done.wait(0.001):
-            self._peak = max(self._peak, self._now())
-
-    def stop(self):
-        self._done.set()
-        return max(self._peak, self._now()) - self._start
 
 
 def start_sampling():
@@ -81,12 +58,8 @@ def run():
             retry, _ = measure("storage")
     finally:
         registry.kill()
-    gigabytes = f"{storage / 1e9:.2f} GB from storage; {plain / 1e9:.2f} GB plain"
-    return [
-        (
-            "Peak memory of a target less its plain weights, against a storage load",
-            f"{(peer - plain) / storage:.3f}",
-            gigabytes,
-        ),
-        ("The same when the pull fails and storage takes over", f"{(retry - plain) / storage:.3f}", ""),
-    ]
+    sizes = f"vLLM's loader {storage / 1e9:.2f} GB; plain weights {plain / 1e9:.2f} GB"
+    yield at_most(
+        "Peak memory of a target less its plain weights, against storage", (peer - plain) / storage, 1.05, sizes
+    )
+    yield at_most("The same when the pull fails and storage takes over", (retry - plain) / storage, 1.05)

@@ -29,5 +29,17 @@ class SourceError(ModelExpressError):
     """One source failed or does not match. Another may do."""
 
 
+class ConnectionLostError(SourceError):
+    """The connection to a source broke. A new one may hold."""
+
+
+class BusyError(SourceError):
+    """A source takes no more readers for now."""
+
+
 class LoadError(ModelExpressError):
     """The weights could not be loaded from peers."""
+
+
+class NoSourceError(LoadError):
+    """No usable source is left, though a new one may yet appear."""

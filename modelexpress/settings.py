@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from modelexpress.errors import SettingsError
@@ -78,6 +78,12 @@ class Settings(StorageSettings):
     worker_data_port: _Port = 0
     transfer_timeout: _Seconds = 300
     stall_timeout: _Seconds = 4
+    # Half of the 600 s in which vLLM must be ready.
+    wait_timeout: Annotated[float, Field(ge=0, le=1e6)] = 300
+    storage_stall_timeout: _Seconds = 30
+    max_upload_rate: ByteSize = ByteSize(0)
+    topology: str = ""
+    rdma_nic_pin: str = ""
     heartbeat_interval_secs: _Seconds = 5
     # Three of the 30-second beats of upstream's clients.
     heartbeat_timeout_secs: _Seconds = 90
@@ -98,6 +104,33 @@ class Settings(StorageSettings):
             raise SettingsError("expected a name or address at which other hosts reach this one, without a port")
         return host
 
+    @field_validator("max_upload_rate", mode="before")
+    @classmethod
+    def _check_rate(cls, rate: object) -> object:
+        text = str(rate).strip().removesuffix("/s")
+        # Lower-case b usually means bits, and would be read as bytes.
+        if not re.fullmatch(r"\d+(\.\d+)? ?([kKMGT]i?B|[KMGT]?bit)?", text):
+            raise SettingsError("expected a rate such as 500MB/s, 2GiB/s or 10Gbit/s")
+        return text
+
+    @field_validator("topology")
+    @classmethod
+    def _check_topology(cls, text: str) -> str:
+        _labels(text)
+        return text
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return _labels(self.topology)
+
+    @field_validator("rdma_nic_pin")
+    @classmethod
+    def _check_nics(cls, text: str) -> str:
+        names = text.replace(" ", "")
+        if not re.fullmatch(r"|[\w.-]+(:\d+)?(,[\w.-]+(:\d+)?)*", names):
+            raise SettingsError("expected auto, or NICs such as mlx5_0,mlx5_1")
+        return {"auto": "auto", "off": "", "0": "", "false": ""}.get(names.lower(), names)
+
     @field_validator("auth_token")
     @classmethod
     def _check_token(cls, token: SecretStr) -> SecretStr:
@@ -105,3 +138,10 @@ class Settings(StorageSettings):
         if not re.fullmatch(r"[!-~]*", text):
             raise SettingsError("expected printable ASCII without spaces")
         return SecretStr(text)
+
+
+def _labels(text: str) -> dict[str, str]:
+    pairs = [[part.strip() for part in pair.split("=")] for pair in text.split(",") if pair.strip()]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise SettingsError("expected labels such as zone=a,rack=12")
+    return {pair[0]: pair[1] for pair in pairs}

@@ -107,6 +107,9 @@ class RegistryProcess:
         self.address = re.search(r"listening on (\S+)", self.process.stdout.readline())[1]
         self.port = int(self.address.rpartition(":")[2])
 
+    def signal(self, number):
+        self.process.send_signal(number)
+
     def kill(self):
         self.process.kill()
         self.process.wait()

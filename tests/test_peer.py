@@ -12,7 +12,7 @@ from torch import nn
 
 import modelexpress as mx
 from modelexpress import p2p_pb2
-from modelexpress.errors import SettingsError
+from modelexpress.errors import SettingsError, SourceError
 from modelexpress.peer.source import Source
 from tests.processes import wait_until
 from tests.workers import IDENTITY, Worker, fill, random_weights, same
@@ -155,9 +155,10 @@ def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer):
     peer.share(IDENTITY, rank=0, weights=random_weights(1))
     (ref,) = ready(registry)
     closer = threading.Thread(target=peer.close)
-    with Source(ref.worker_id, endpoint(registry, ref), mx.Settings()).lease() as (_, ended):
+    with Source(ref.worker_id, endpoint(registry, ref), mx.Settings()).lease() as (_, news):
         closer.start()
-        assert ended.result(5) == "it withdrew"
+        with pytest.raises(SourceError, match="it withdrew"):
+            list(news)
         closer.join(0.3)
         assert closer.is_alive() and not ready(registry)
     closer.join(2)

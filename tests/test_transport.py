@@ -13,8 +13,8 @@ import torch
 import modelexpress as mx
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.transport.agent import without_tcp
-from modelexpress.transport.choice import connect, nixl_exporters
-from modelexpress.transport.reach import has_rdma, is_one_sided
+from modelexpress.transport.choice import Dialer, nixl_exporters
+from modelexpress.transport.reach import is_one_sided
 from modelexpress.transport.tcp import MAGIC, TcpExporter
 from modelexpress.weights.memory import DeviceMemory, HostMemory
 from modelexpress.weights.weights import Weights
@@ -71,7 +71,12 @@ class Reading:
         self.weights = as_weights(self.tensors, memory)
         self.weights.synchronize()
         settings = mx.Settings(transport=transport, stall_timeout=STALL)
-        self.link = connect(self.weights, "127.0.0.1", peer_pb2.Grant.FromString(grant), settings, avoid_nixl=False)
+        self.dialer = Dialer(self.weights, settings)
+        self.link = self.dialer.connect("127.0.0.1", peer_pb2.Grant.FromString(grant))
+
+    def close(self):
+        self.link.close()
+        self.dialer.close()
 
     def read(self, pieces=None, lane=0):
         pieces = range(len(self.weights.pieces)) if pieces is None else pieces
@@ -112,7 +117,7 @@ def path(request, spawn, stack, monkeypatch):
         if elsewhere:
             return spawn(Reading, source.grant(), transport, memory)
         reader = Reading(source.grant(), transport, memory)
-        stack.callback(reader.link.close)
+        stack.callback(reader.close)
         assert reader.link.transport == request.param.split()[0]
         return reader
 
@@ -178,7 +183,7 @@ def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport
     for _ in range(12):
         grant = source.grant()
         source.signal(signal.SIGSTOP)
-        with contextlib.closing((reader := Reading(grant, transport, "host")).link), contextlib.suppress(SourceError):
+        with contextlib.closing(Reading(grant, transport, "host")) as reader, contextlib.suppress(SourceError):
             reader.read()
         source.signal(signal.SIGCONT)
     assert source.grant() and source.process.is_alive()
@@ -275,15 +280,3 @@ def test_a_back_end_that_cannot_start_is_an_error_only_when_forced():
     assert nixl_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC")) == []
     with pytest.raises(TransportError, match="LIBFABRIC"):
         nixl_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC", transport="nixl"))
-
-
-def test_rdma_needs_an_active_port_and_its_device_file(tmp_path):
-    state = tmp_path / "sys/class/infiniband/mlx5_0/ports/1/state"
-    state.parent.mkdir(parents=True)
-    state.write_text("4: ACTIVE\n")
-    assert not has_rdma(tmp_path)
-    (tmp_path / "dev/infiniband").mkdir(parents=True)
-    (tmp_path / "dev/infiniband/uverbs0").touch()
-    assert has_rdma(tmp_path)
-    state.write_text("1: DOWN\n")
-    assert not has_rdma(tmp_path)

@@ -1,6 +1,8 @@
 """Weights and workers that several test files use."""
 
+import os
 import time
+from pathlib import Path
 
 import torch
 
@@ -46,9 +48,25 @@ class Worker:
         fill(self.weights, seed, self.megabytes)
         self.peer.share(identity, rank=0, weights=self.weights)
 
-    def load(self, seed=None):
-        fallback = None if seed is None else lambda: fill(self.weights, seed, self.megabytes)
-        return self.peer.load(IDENTITY, rank=0, weights=self.weights, fallback=fallback)
+    def load(self, seed=None, storage_seconds=0, busy=True, note=None):
+        """Storage holds the weights of `seed`. Each read of it appends a line to the file `note`."""
+
+        def read_storage():
+            if note:
+                with open(note, "a") as file:
+                    print(os.getpid(), file=file)
+            deadline = time.monotonic() + storage_seconds
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                if busy:
+                    Path(torch.__file__).read_bytes()
+            fill(self.weights, seed, self.megabytes)
+
+        return self.peer.load(IDENTITY, rank=0, weights=self.weights, fallback=None if seed is None else read_storage)
+
+    def run(self, function, *args):
+        """Calls a function of the test's with this worker."""
+        return function(self, *args)
 
     def holds(self, seed):
         return same(self.weights, random_weights(seed, self.megabytes))

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,9 @@ from pydantic import BaseModel, Field, ValidationError
 from modelexpress.errors import IdentityError
 from modelexpress.identity.files import holds_weights, list_files
 
+log = logging.getLogger(__name__)
+
+_HASHING_THREADS = 8
 SEAL_NAME = "modelexpress.seal.json"
 SEAL_VERSION = 1
 
@@ -40,7 +44,7 @@ def write_seal(folder: Path, progress: Callable[[int], None] = lambda nbytes: No
     draft = folder / f".{SEAL_NAME}.{os.getpid()}"
     try:
         draft.touch()  # Fail on a read-only folder now, not after reading all of it.
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             files = dict(zip(names, pool.map(lambda name: _measure(folder / name, progress), names), strict=True))
         seal = Seal(version=SEAL_VERSION, revision=_revision(files), files=files)
         draft.write_text(seal.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -59,8 +63,10 @@ def check_seal(folder: Path, names: list[str]) -> str:
     if any(map(holds_weights, names)):
         for name in sorted(seal.files.keys() ^ set(names)):
             raise _refusal(folder, f"{name} is {'missing' if name in seal.files else 'not in it'}")
-        for name in names:
-            if not _unchanged(folder / name, seal.files[name]):
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            unchanged = list(pool.map(lambda name: _unchanged(folder / name, seal.files[name]), names))
+        for name, fits in zip(names, unchanged, strict=True):
+            if not fits:
                 raise _refusal(folder, f"{name} has changed since it was sealed")
     return seal.revision
 
@@ -134,9 +140,14 @@ def _hash_once(path: Path, state: str) -> str:
                 _hashed[state] = note.read()
                 if len(_hashed[state]) != 64:
                     del _hashed[state]
-                    _hashed[state] = _measure(path).sha256
+                    _hashed[state] = _hash(path)
                     note.truncate(0)
                     note.write(_hashed[state])
         except (OSError, RuntimeError):  # No home folder, or a read-only one.
-            _hashed[state] = _hashed.get(state) or _measure(path).sha256
+            _hashed[state] = _hashed.get(state) or _hash(path)
     return _hashed[state]
+
+
+def _hash(path: Path) -> str:
+    log.warning("reading all of %s, since its time is not the seal's. Copy with times preserved to avoid this.", path)
+    return _measure(path).sha256

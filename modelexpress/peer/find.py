@@ -1,12 +1,15 @@
 """Finds the live sources of one shard."""
 
+import random
 import time
+from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
-from modelexpress.errors import LoadError, RegistryError, SourceError
+from modelexpress.errors import BusyError, NoSourceError, SourceError
 from modelexpress.identity.revision import advice
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer.share import MANIFEST_LABEL
 from modelexpress.peer.source import Source
 from modelexpress.peer.threads import DaemonExecutor
 from modelexpress.registry.client import Connection
@@ -14,64 +17,89 @@ from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.weights.weights import Weights
 
-_MOST_ASKED = 16
+_ASKED_AT_ONCE = 8
 _STRAGGLER_SECONDS = 0.05
+_GIVE_UP_SECONDS = 3
 
 
-def find_sources(registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> list[Source]:
-    request = pb.ListSourcesRequest(
-        identity=to_wire(identity), status_filter=pb.SOURCE_STATUS_READY, worker_rank_filter=rank
-    )
-    listed = [
-        ref for ref in registry.call("ListSources", request, registry.patience).instances if ref.worker_rank == rank
-    ]
-    if not listed:
-        raise LoadError("; ".join(filter(None, ["no source has this id and rank", advice(identity.revision)])))
+class Finder:
+    """Remembers the sources that have failed this load, and why."""
 
-    def reach(worker_id: str) -> Source:
-        record = registry.call(
-            "GetMetadata", pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
+    def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> None:
+        self.failures: dict[str, str] = {}
+        self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
+
+    def find(self) -> list[Source]:
+        listed, deadline = self._listed(), time.monotonic() + _GIVE_UP_SECONDS
+        while (untried := [worker for worker in listed if worker not in self.failures]) and time.monotonic() < deadline:
+            if sources := self._ask(untried[:_ASKED_AT_ONCE]):
+                return sources
+        raise self.nothing_left()
+
+    def with_same_layout(self, sources: list[Source], weights: Weights) -> list[Source]:
+        refused: dict[str, str] = {}  # By layout digest, so that each layout is fetched once.
+        for source in sources:
+            digest = source.manifest.layout_digest
+            try:
+                if digest in refused:
+                    raise SourceError(refused[digest])
+                source.check_layout(weights)
+            except SourceError as error:
+                self.failures[source.worker_id] = str(error)
+                if digest != weights.layout.digest:
+                    refused[digest] = str(error)
+        if kept := [source for source in sources if source.worker_id not in self.failures]:
+            return kept
+        raise self.nothing_left()
+
+    def nothing_left(self) -> NoSourceError:
+        failures = [f"source {worker_id}: {why}" for worker_id, why in self.failures.items()]
+        if len(failures) > 3:
+            failures[3:] = [f"and {len(failures) - 3} more"]
+        none = ["no source has this id and rank", advice(self._identity.revision)]
+        return NoSourceError("; ".join(filter(None, failures or none)))
+
+    def _listed(self) -> list[str]:
+        """In an order that spreads a fleet's questions, and reaches every manifest before any a second time."""
+        request = pb.ListSourcesRequest(
+            identity=to_wire(self._identity), status_filter=pb.SOURCE_STATUS_READY, worker_rank_filter=self._rank
         )
-        source = Source(worker_id, record.worker.worker_grpc_endpoint, settings)
+        listing = self._registry.call("ListSources", request, self._registry.patience)
+        refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
+        random.Random().shuffle(refs)
+        # A worker that has missed heartbeats is listed for a while yet, but is most likely dead.
+        recent = max((ref.updated_at for ref in refs), default=0) - 2000 * self._settings.heartbeat_interval_secs
+        seen: Counter[str] = Counter()
+        turns = {}
+        for ref in sorted(refs, key=lambda ref: ref.updated_at < recent):
+            seen[manifest := ref.topology.get(MANIFEST_LABEL, "")] += 1
+            turns[ref.worker_id] = seen[manifest]
+        return sorted(turns, key=turns.__getitem__)
+
+    def _ask(self, worker_ids: list[str]) -> list[Source]:
+        asked = {DaemonExecutor().submit(self._reach, worker_id): worker_id for worker_id in worker_ids}
+        sources: list[Source] = []
+        deadline: float | None = None
+        while asked:
+            done, _ = wait(asked, None if deadline is None else max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
+            if not done:
+                break
+            for future in done:
+                worker_id = asked.pop(future)
+                try:
+                    sources.append(future.result())
+                    deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
+                except BusyError:
+                    time.sleep(_STRAGGLER_SECONDS)
+                except SourceError as error:
+                    self.failures[worker_id] = str(error)
+        return sources
+
+    def _reach(self, worker_id: str) -> Source:
+        source_id = self._identity.mx_source_id
+        record = self._registry.call("GetMetadata", pb.GetMetadataRequest(mx_source_id=source_id, worker_id=worker_id))
+        source = Source(worker_id, record.worker.worker_grpc_endpoint, self._settings)
         # The registry is only a directory: the source's own word decides.
-        if (source.description.mx_source_id, source.description.rank) != (identity.mx_source_id, rank):
+        if (source.description.mx_source_id, source.description.rank) != (source_id, self._rank):
             raise SourceError("it holds another shard than its record says")
         return source
-
-    asked = {DaemonExecutor().submit(reach, ref.worker_id): ref.worker_id for ref in listed[:_MOST_ASKED]}
-    sources: list[Source] = []
-    failures = []
-    deadline: float | None = None
-    while asked:
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-        done, _ = wait(asked, timeout, FIRST_COMPLETED)
-        if not done:
-            break
-        for future in done:
-            worker_id = asked.pop(future)
-            try:
-                sources.append(future.result())
-                deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
-            except (SourceError, RegistryError) as error:
-                failures.append(f"source {worker_id}: {error}")
-    if not sources:
-        raise all_failed(failures)
-    return sources
-
-
-def with_same_layout(sources: list[Source], weights: Weights) -> list[Source]:
-    kept, failures = [], []
-    for source in sources:
-        try:
-            source.check_layout(weights)
-            kept.append(source)
-        except SourceError as error:
-            failures.append(f"{source}: {error}")
-    if not kept:
-        raise all_failed(failures)
-    return kept
-
-
-def all_failed(failures: list[str]) -> LoadError:
-    more = f"; and {len(failures) - 3} more" if len(failures) > 3 else ""
-    return LoadError("; ".join(failures[:3]) + more)

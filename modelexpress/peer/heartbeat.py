@@ -1,4 +1,4 @@
-"""Keeps one record in the registry."""
+"""Keeps one source's record, and its place in its swarm, in the registry."""
 
 import logging
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import ModelExpressError, RegistryError
 from modelexpress.registry.client import Connection
+from modelexpress.wire.swarm_pb2 import SyncRequest
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +17,14 @@ _RETRY_SECONDS = 1
 class Heartbeat:
     """Publishes in the background, so that a missing registry holds up nothing and a new one learns of us."""
 
-    def __init__(self, registry: Connection, record: Callable[[], pb.PublishMetadataRequest], interval: float) -> None:
+    def __init__(
+        self, registry: Connection, record: Callable[[], tuple[pb.PublishMetadataRequest, SyncRequest]], interval: float
+    ) -> None:
         self._registry = registry
         self._record = record
         self._interval = interval
         self._beat: pb.UpdateStatusRequest | None = None
+        self._member: SyncRequest | None = None
         self._tried = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="mx-heartbeat", daemon=True)
@@ -43,17 +47,20 @@ class Heartbeat:
                 failure = str(error)
             self._tried.set()
             self._stopping.wait(min(self._interval, _RETRY_SECONDS) if failure else self._interval)
-        if self._beat:
-            self._beat.status = pb.SOURCE_STATUS_STALE
+        if self._beat and self._member:
+            self._beat.status, self._member.state = pb.SOURCE_STATUS_STALE, SyncRequest.GONE
             try:
                 self._registry.call("UpdateStatus", self._beat)
+                self._registry.call_swarm("Sync", self._member)
             except RegistryError as error:
                 log.debug("the record is left to expire: %s", error)
 
     def _announce(self) -> None:
+        record, self._member = self._record()
+        # First, so that whoever finds the record can also be assigned to us.
+        self._registry.call_swarm("Sync", self._member)
         if self._beat and self._registry.call("UpdateStatus", self._beat).success:
             return
-        record = self._record()
         response = self._registry.call("PublishMetadata", record)
         if not response.success:
             raise RegistryError(f"the registry refused the record: {response.message}")

@@ -1,41 +1,82 @@
-"""Who is reading a source's weights now."""
+"""Who is reading a source's weights now, and what they need to hear."""
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-MOST_READERS = 32
+from modelexpress.errors import BusyError
+from modelexpress.swarm.timing import progress_delay
+from modelexpress.wire import peer_pb2
+
+# The registry assigns fewer. This limit holds when readers come without it.
+MOST_LEASES = 32
 
 
-class LeaseRefusedError(Exception):
-    pass
+@dataclass(eq=False)
+class Lease:
+    left: bool = False
 
 
 class Leases:
-    def __init__(self) -> None:
+    def __init__(self, have: int, most_bytes_per_second: float) -> None:
+        self._have = have
+        self._rate = most_bytes_per_second
         self._changed = threading.Condition()
-        self._revocations: set[threading.Event] = set()
-        self.draining = False
+        self._leases: list[Lease] = []
+        self._draining = False
+        self._started = time.monotonic()
+
+    def set_have(self, have: int) -> None:
+        with self._changed:
+            self._have |= have
+            self._changed.notify_all()
 
     @contextlib.contextmanager
-    def hold(self) -> Iterator[threading.Event]:
-        """Yields an event that is set when the reader must stop."""
-        revoked = threading.Event()
+    def hold(self) -> Iterator[Lease]:
+        lease = Lease()
         with self._changed:
-            if self.draining or len(self._revocations) >= MOST_READERS:
-                raise LeaseRefusedError("it is withdrawing" if self.draining else "it has too many readers")
-            self._revocations.add(revoked)
+            if self._draining or len(self._leases) >= MOST_LEASES:
+                raise BusyError("it is withdrawing" if self._draining else "it has too many readers")
+            self._leases.append(lease)
+            self._changed.notify_all()
         try:
-            yield revoked
+            yield lease
         finally:
             with self._changed:
-                self._revocations.remove(revoked)
+                self._leases.remove(lease)
                 self._changed.notify_all()
+
+    def leave(self, lease: Lease) -> None:
+        with self._changed:
+            lease.left = True
+            self._changed.notify_all()
+
+    def events(self, lease: Lease) -> Iterator[peer_pb2.LeaseEvent]:
+        """News whenever there is any, then the revocation. Ends when the reader has left."""
+        told = None
+        while True:
+            with self._changed:
+                while not (ending := lease.left or self._draining) and self._state(lease) == told:
+                    self._changed.wait()
+                told = have, seat, seats = self._state(lease)
+            if ending:
+                break
+            pieces = have.to_bytes((have.bit_length() + 7) // 8, "little")
+            yield peer_pb2.LeaseEvent(news=peer_pb2.News(have=pieces, seat=seat, seats=seats, pace=self._rate / seats))
+            time.sleep(progress_delay(time.monotonic() - self._started))
+        yield peer_pb2.LeaseEvent(revoked=True)
+        # One-sided reads may be in flight until the reader says that it has fenced them.
+        with self._changed:
+            self._changed.wait_for(lambda: lease.left)
+
+    def _state(self, lease: Lease) -> tuple[int, int, int]:
+        return self._have, self._leases.index(lease), len(self._leases)
 
     def drain(self, deadline: float) -> bool:
         """Admits nobody new and asks readers to leave. False if one is still here after `deadline` seconds."""
         with self._changed:
-            self.draining = True
-            for revoked in self._revocations:
-                revoked.set()
-            return self._changed.wait_for(lambda: not self._revocations, deadline)
+            self._draining = True
+            self._changed.notify_all()
+            return self._changed.wait_for(lambda: not self._leases, deadline)

@@ -1,31 +1,34 @@
 """The public way to load and share weights without an engine."""
 
-import logging
-import time
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
-from modelexpress.errors import LoadError, ModelExpressError, SettingsError
+from modelexpress.errors import LoadError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity, is_index
-from modelexpress.peer.find import with_same_layout
-from modelexpress.peer.node import Node, log_load
-from modelexpress.peer.pull import Pulled, pull
+from modelexpress.peer.load import Load
+from modelexpress.peer.node import Node
 from modelexpress.peer.report import LoadReport
 from modelexpress.peer.share import Shard
+from modelexpress.peer.vote import Ballot
 from modelexpress.settings import Settings
+from modelexpress.weights.backup import Backup
 from modelexpress.weights.discover import Model, check_model, discover, require_memory
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Peer:
     """Loads weights from other peers, and serves them until it closes or the process exits."""
 
     def __init__(self, settings: Settings | None = None) -> None:
-        self._node = Node(settings or Settings())
+        self._settings = settings or Settings()
+        self._node = Node(self._settings) if self._settings.server_address else None
+        self._closed = False
 
     def __enter__(self) -> "Peer":
         return self
@@ -35,14 +38,19 @@ class Peer:
 
     def close(self) -> None:
         """Withdraws every share. Afterwards the weights may change or be freed."""
-        self._node.close()
+        self._closed = True
+        if self._node:
+            self._node.close()
 
     def share(self, identity: SourceIdentity, rank: int, weights: Model) -> None:
         """Offers weights that are already in place. Readers refuse them if they change afterwards."""
         self._check(identity, rank, weights)
-        require_memory(weights)
-        state = discover(weights)
-        self._offer(Shard(identity, rank, state, state.take_manifest()))
+        node, state = self._node or Node(self._settings), _discover(weights)
+        share = node.open(Shard(identity, rank, state, state.take_manifest()))
+        for older in node.shares:
+            if (older.shard.identity, older.shard.rank) == (identity, rank):
+                node.drop(older)
+        node.publish(share, peer_pb2.Summary())
 
     def load(
         self, identity: SourceIdentity, rank: int, weights: Model, fallback: Callable[[], object] | None = None
@@ -54,57 +62,93 @@ class Peer:
         self._check(identity, rank, weights)
         if fallback is not None and not callable(fallback):
             raise SettingsError(f"fallback must be a function that loads the weights, not {fallback!r}")
-        started = time.monotonic()
-        try:
-            state, pulled = self._pull(identity, rank, weights)
-        except ModelExpressError as error:
-            state, pulled, reason = None, None, str(error)
-        if pulled:
-            summary = pulled.summary()
-        elif fallback:
-            fallback()
-            summary = peer_pb2.Summary(origin="storage", reason=reason, seconds=time.monotonic() - started)
-        else:
-            raise LoadError(f"cannot load {identity.model_name} ({identity.mx_source_id} rank {rank}): {reason}")
+        self._withdraw_shares_of(weights)
+        return Load(_InPlace(lambda: self._node or Node(self._settings), identity, rank, weights, fallback)).run()
 
-        if self._node.settings.server_address:
-            try:
-                # The fallback may have replaced tensors, so they are found anew.
-                state = state or discover(weights)
-                summary.bytes = state.pieces.nbytes
-                self._offer(Shard(identity, rank, state, pulled.manifest if pulled else state.take_manifest(), summary))
-            except ModelExpressError as error:
-                log.warning("the weights are loaded but not shared: %s", error)
-        log_load(identity.mx_source_id, rank, summary)
-        return LoadReport(
-            origin="peer" if pulled else "storage",
-            reason=summary.reason,
-            seconds=time.monotonic() - started,
-            bytes_by_source=pulled.bytes_by_source if pulled else {},
-            transport=summary.transport,
-        )
-
-    def _pull(self, identity: SourceIdentity, rank: int, weights: Model) -> tuple[Weights, Pulled]:
-        require_memory(weights)
-        state = discover(weights)
-        for share in self._node.shares:
-            if np.intersect1d(share.shard.weights.spans.address, state.spans.address).size:
-                self._node.drop(share)
-        sources = with_same_layout(self._node.find(identity, rank), state)
-        with state.derived_restored_on_failure():
-            return state, pull(sources, state, self._node.settings)
-
-    def _offer(self, shard: Shard) -> None:
-        for share in self._node.shares:
-            if (share.shard.identity, share.shard.rank) == (shard.identity, shard.rank):
-                self._node.drop(share)
-        self._node.share(shard)
+    def _withdraw_shares_of(self, weights: Model) -> None:
+        if self._node and self._node.shares:
+            with contextlib.suppress(WeightsError):
+                addresses = discover(weights).spans.address
+                for share in self._node.shares:
+                    if np.intersect1d(share.shard.weights.spans.address, addresses).size:
+                        self._node.drop(share)
 
     def _check(self, identity: SourceIdentity, rank: int, weights: Model) -> None:
-        if not self._node.close.still_active():
+        if self._closed:
             raise SettingsError("this Peer is closed. Make a new one.")
         if not isinstance(identity, SourceIdentity):
             raise SettingsError(f"identity must be a modelexpress.SourceIdentity, not {type(identity)}")
         if not is_index(rank):
             raise SettingsError(f"rank must be a whole number of 0 or more, not {rank!r}")
         check_model(weights)
+
+
+def _discover(model: Model) -> Weights:
+    require_memory(model)
+    return discover(model)
+
+
+class _InPlace:
+    """A model that the caller has built. It is a replica of one rank."""
+
+    is_leader = True
+
+    def __init__(
+        self,
+        node: Callable[[], Node],
+        identity: SourceIdentity,
+        rank: int,
+        model: Model,
+        fallback: Callable[[], object] | None,
+    ) -> None:
+        self.can_read_storage = fallback is not None
+        self._node, self._identity, self._rank, self._model, self._fallback = node, identity, rank, model, fallback
+        self._weights: Weights | None = None
+        self._backup: Backup | None = None
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        return ballot
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        return step()
+
+    def identify(self) -> tuple[Node, SourceIdentity, int]:
+        return self._node(), self._identity, self._rank
+
+    def _found(self) -> Weights:
+        self._weights = self._weights or _discover(self._model)
+        return self._weights
+
+    def claim_scope(self) -> str:
+        return f"{self._rank}/{self._found().layout.digest}"
+
+    def prepare(self, hints: Mapping[str, str]) -> Weights:
+        self._backup = Backup(self._found())
+        return self._found()
+
+    def adopt(self) -> None:
+        if self._backup:
+            self._backup.close()
+        self._backup = None
+
+    def discard(self) -> None:
+        if self._backup:
+            self._backup.restore()
+        self._backup = None
+
+    def read_storage(self, reason: str, *, to_share: bool) -> None:
+        if self._fallback is None:
+            identity = self._identity
+            raise LoadError(f"cannot load {identity.model_name} ({identity.mx_source_id} rank {self._rank}): {reason}")
+        self._weights = None
+        self._fallback()
+
+    def discover_loaded(self) -> Weights:
+        """The fallback may have replaced tensors, so they are found anew."""
+        return _discover(self._model)
+
+    def hints(self) -> Mapping[str, str]:
+        return {}
+
+    def describe(self) -> tuple[str, str]:
+        return "", ""

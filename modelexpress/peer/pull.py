@@ -1,118 +1,185 @@
-"""The pull loop: fills weights from sources and verifies every piece."""
+"""The pull loop: fills weights from a swarm, and serves each piece to that swarm once it is verified."""
 
+import contextlib
+import functools
 import logging
+import threading
 import time
-from collections import Counter, deque
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 
-from modelexpress.errors import LoadError, SourceError
-from modelexpress.peer.find import all_failed
-from modelexpress.peer.source import Source
+from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError
+from modelexpress.peer.ledger import Ledger, Receipts
+from modelexpress.peer.share import Shard, Share
+from modelexpress.peer.source import Worker
 from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.peer.upstream import Upstream
+from modelexpress.registry.client import Connection
 from modelexpress.settings import Settings
-from modelexpress.transport.choice import connect
-from modelexpress.transport.contract import Link
-from modelexpress.weights.manifest import Manifest
-from modelexpress.weights.weights import Weights
-from modelexpress.wire import peer_pb2
+from modelexpress.swarm.board import MOST_UPSTREAMS
+from modelexpress.swarm.timing import sync_delay
+from modelexpress.transport.choice import Dialer
+from modelexpress.wire import swarm_pb2
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 8 << 20
+# With no whole copy left, the relays may still hold every piece between them.
+_LAST_HOPE_SECONDS = 1
+_FAREWELL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Pulled:
-    manifest: Manifest
-    bytes_by_source: dict[str, int]
-    transport: str
-    seconds: float
+class Pull:
+    """One try at one manifest. When `run` returns or raises, nothing more can land in the weights."""
 
-    def summary(self) -> peer_pb2.Summary:
-        nbytes = sum(self.bytes_by_source.values())
-        return peer_pb2.Summary(origin="peer", transport=self.transport, bytes=nbytes, seconds=self.seconds)
+    def __init__(
+        self,
+        shard: Shard,
+        known: Sequence[Worker],
+        receipts: Receipts,
+        failures: dict[str, str],
+        registry: Connection,
+        settings: Settings,
+    ) -> None:
+        """`known` are whole copies, for when the registry assigns none. `receipts` and `failures` outlive us."""
+        self._shard, self._known, self._failures = shard, known, failures
+        self._registry, self._settings = registry, settings
+        self._ledger = Ledger(shard.weights, shard.manifest, receipts)
+        self._dialer = Dialer(shard.weights, settings)
+        self._lock = threading.Lock()
+        self._upstreams: dict[str, Upstream] = {}
+        self._unreported: list[str] = []
+        self._resting: set[str] = set()  # Not to be assigned in the next call.
+        self._has_relays = False
+        self._endpoint = ""
+        self._wake = threading.Event()
+        self._error: BaseException | None = None
 
-
-def pull(sources: list[Source], weights: Weights, settings: Settings) -> Pulled:
-    """On failure the weights hold a mixture, but nothing more can land in them."""
-    started = time.monotonic()
-    weights.synchronize()
-    failures: list[str] = []
-    for manifest in {source.manifest.id: source.manifest for source in sources}.values():
-        attempt = _Attempt(weights, manifest, settings, started + settings.transfer_timeout)
-        for source in (source for source in sources if source.manifest.id == manifest.id):
-            try:
-                attempt.finish_from(source)
-            except SourceError as error:
-                failures.append(f"{source}: {error}")
-                log.debug("%s", failures[-1])
-                continue
-            for write in weights.scalar_writes(manifest):
-                write()
-            return attempt.result(time.monotonic() - started)
-    raise all_failed(failures)
-
-
-class _Attempt:
-    """Gathers the pieces of one manifest. What one source delivered is kept when the next takes over."""
-
-    def __init__(self, weights: Weights, manifest: Manifest, settings: Settings, deadline: float) -> None:
-        self._weights, self._manifest, self._settings, self._deadline = weights, manifest, settings, deadline
-        self._verified: dict[int, tuple[str, str]] = {}
-
-    def result(self, seconds: float) -> Pulled:
-        by_source: Counter[str] = Counter()
-        for piece, (worker_id, _) in self._verified.items():
-            by_source[worker_id] += self._weights.pieces.size[piece]
-        transports = sorted({transport for _, transport in self._verified.values()})
-        return Pulled(self._manifest, dict(by_source), "+".join(transports), seconds)
-
-    def finish_from(self, source: Source, avoid_nixl: bool = False) -> None:
-        link = None
+    def run(self) -> tuple[bool, Share | None]:
+        """Whether every piece is in place, and if so the share that has been relaying them."""
+        self._shard.weights.synchronize()
+        relay = DaemonExecutor().submit(self._open_relay)
+        self._steering = DaemonExecutor().submit(self._steer, relay)
         try:
-            with source.lease() as (grant, ended):
-                link = connect(self._weights, source.address.host, grant, self._settings, avoid_nixl=avoid_nixl)
-                with closing(link):
-                    self._read_missing(source, link, ended)
-        except SourceError as error:
-            if link is None or link.transport != "nixl" or self._settings.transport != "auto":
-                raise
-            log.debug("trying %s over TCP: %s", source, error)
-            self.finish_from(source, avoid_nixl=True)
+            if not self._ledger.ended.wait(self._settings.transfer_timeout):
+                raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={self._settings.transfer_timeout:g} s")
+            if self._error and not self._ledger.complete:
+                raise self._error
+        except BaseException:
+            self._close(relay, keep=False)
+            raise
+        return self._close(relay, keep=True)
 
-    def _read_missing(self, source: Source, link: Link, ended: Future[str]) -> None:
-        missing = [piece for piece in range(len(self._weights.pieces)) if piece not in self._verified]
-        step = max(_BATCH_BYTES // self._weights.pieces.piece_size, 1)
-        batches = deque(missing[at : at + step] for at in range(0, len(missing), step))
-        lanes = [DaemonExecutor().submit(self._run_lane, source, link, lane, batches) for lane in range(link.lanes)]
+    def _close(self, relay: Future[Share | None], keep: bool) -> tuple[bool, Share | None]:
+        with self._lock:
+            self._ledger.ended.set()
+            for upstream in self._upstreams.values():
+                upstream.stop()
+        self._wake.set()
+        # An upstream that is still connecting is not waited for: it will be given no piece.
+        self._ledger.wait_until_fenced()
+        self._dialer.close()
+        share, complete = relay.result(), keep and self._ledger.complete
+        if share and not complete:
+            share.withdraw()
+        # Our last word to the registry should come before the share's first heartbeat.
+        if wait([self._steering], _FAREWELL_SECONDS).done and not complete:
+            self._steering.result()
+        return complete, share if complete else None
+
+    def _open_relay(self) -> Share | None:
+        """Beside the first reads, since registering memory takes a while."""
+        share = None
         try:
-            running: set[Future[Any]] = set(lanes)
-            while running:
-                done, _ = wait({ended, *running}, self._deadline - time.monotonic(), FIRST_COMPLETED)
-                if not done:
-                    raise LoadError(
-                        f"the pull took more than MX_TRANSFER_TIMEOUT={self._settings.transfer_timeout:g} s"
-                    )
-                if ended in done:
-                    raise SourceError(ended.result())
-                for lane in done:
-                    lane.result()
-                running -= done
+            share = Share(self._shard, self._registry, self._settings)
+            endpoint, leases = share.relay()
+        except ModelExpressError as error:
+            log.debug("pulling without relaying: %s", error)
+            return share
+        self._ledger.announce_to(leases.set_have)
+        self._endpoint = endpoint
+        self._wake.set()
+        return share
+
+    def _steer(self, relay: Future[Share | None]) -> None:
+        """Keeps the set of upstreams full, and returns if the pull cannot finish."""
+        started = fed_at = time.monotonic()
+        try:
+            while not self._ledger.ended.is_set():
+                self._wake.clear()
+                has_whole_copy = self._top_up()
+                now = time.monotonic()
+                starved = self._ledger.is_starved()
+                fed_at = fed_at if starved else now
+                untried = any(worker.worker_id not in self._failures for worker in self._known)
+                patience = _LAST_HOPE_SECONDS if self._has_relays else 0
+                if starved and now - fed_at >= (
+                    2 * self._settings.stall_timeout if has_whole_copy or untried else patience
+                ):
+                    return
+                self._wake.wait(sync_delay(now - started))
         finally:
-            link.abort()
-            wait(lanes)
+            self._ledger.ended.set()
+            wait([relay])
+            state = swarm_pb2.SyncRequest.COMPLETE if self._ledger.complete else swarm_pb2.SyncRequest.GONE
+            with contextlib.suppress(RegistryError):
+                self._sync(state)
 
-    def _run_lane(self, source: Source, link: Link, lane: int, batches: deque[list[int]]) -> None:
-        access = self._weights.access(staged=link.staged)
-        while True:
-            try:
-                batch = batches.popleft()
-            except IndexError:
+    def _top_up(self) -> bool:
+        """Whether a whole copy is to be had."""
+        with self._lock:
+            if len(self._upstreams) >= MOST_UPSTREAMS and (weakest := self._ledger.weakest()) in self._upstreams:
+                self._upstreams[weakest].stop()
+                self._resting.add(weakest)
+        try:
+            answer = self._sync(swarm_pb2.SyncRequest.PULLING)
+        except RegistryError:
+            answer = swarm_pb2.SyncResponse()
+        workers = [Worker(upstream.worker_id, upstream.endpoint, self._settings) for upstream in answer.upstreams]
+        known = {worker.worker_id for worker in self._known}
+        self._has_relays |= any(worker.worker_id not in known for worker in workers)
+        # The registry may be down, may have restarted, or may have no swarm service.
+        if not answer.complete and (not self._upstreams or self._ledger.is_starved()):
+            workers += self._known
+        with self._lock:
+            started = {
+                worker.worker_id: Upstream(worker, self._ledger, self._dialer)
+                for worker in list({w.worker_id: w for w in workers if self._is_new(w.worker_id)}.values())[
+                    :MOST_UPSTREAMS
+                ]
+            }
+            self._upstreams |= started
+        for name, upstream in started.items():
+            upstream.done.add_done_callback(functools.partial(self._upstream_ended, name))
+        return answer.complete > 0
+
+    def _is_new(self, name: str) -> bool:
+        return name not in self._upstreams and name not in self._failures and not self._ledger.ended.is_set()
+
+    def _sync(self, state: swarm_pb2.SyncRequest.State.ValueType) -> swarm_pb2.SyncResponse:
+        request = self._shard.membership(self._settings)
+        request.endpoint, request.state = self._endpoint, state
+        with self._lock:
+            request.upstreams.extend(self._upstreams if state == request.PULLING else ())
+            request.avoid.extend({*self._failures, *self._resting})
+            request.failed.extend(self._unreported)
+            self._unreported, self._resting = [], self._resting & self._upstreams.keys()
+        answer: swarm_pb2.SyncResponse = self._registry.call_swarm("Sync", request) or swarm_pb2.SyncResponse()
+        return answer
+
+    def _upstream_ended(self, name: str, job: Future[None]) -> None:
+        error = job.exception()
+        with self._lock:
+            del self._upstreams[name]
+            if self._ledger.ended.is_set():
                 return
-            for piece in link.read(lane, batch, access):
-                if access(piece).digest(piece) != self._manifest[piece]:
-                    raise SourceError(f"piece {piece} failed its digest check, in {self._weights.names_in(piece)}")
-                self._verified[piece] = source.worker_id, link.transport
+            if isinstance(error, BusyError):
+                self._resting.add(name)
+                return
+            if isinstance(error, SourceError):
+                log.debug("source %s: %s", name, error)
+                self._failures[name] = str(error)
+                self._unreported.append(name)
+        if error and not isinstance(error, SourceError):
+            self._error = error
+            self._ledger.ended.set()
+        self._wake.set()

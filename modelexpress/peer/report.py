@@ -1,8 +1,13 @@
 """How a load went."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from modelexpress.wire import peer_pb2
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +28,19 @@ def size_text(nbytes: float) -> str:
 
 def rate_text(nbytes: int, seconds: float) -> str:
     return f"{size_text(nbytes / seconds)}/s" if seconds > 0 else "-"
+
+
+def log_load(source_id: str, rank: int | None, summary: peer_pb2.Summary) -> None:
+    """The one line that each load writes."""
+    fields = {
+        "id": source_id,
+        "rank": "" if rank is None else str(rank),
+        "shard": summary.shard and f'"{summary.shard}"',
+        "experts": summary.experts,
+        "transport": summary.transport,
+        "bytes": summary.bytes and f'"{size_text(summary.bytes)}"',
+        "seconds": f"{summary.seconds:.2f}",
+        "rate": summary.bytes and f'"{rate_text(summary.bytes, summary.seconds)}"',
+        "reason": summary.reason and f'"{" ".join(summary.reason.split())}"',
+    }
+    log.info("loaded: origin=%s %s", summary.origin, " ".join(f"{k}={v}" for k, v in fields.items() if v))

@@ -1,12 +1,12 @@
 """The source's side of proto/peer.proto."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 
 import grpc
 
-from modelexpress.peer.leases import MOST_READERS, LeaseRefusedError, Leases
+from modelexpress.errors import BusyError
+from modelexpress.peer.leases import MOST_LEASES, Leases
 from modelexpress.peer.threads import DaemonExecutor
 from modelexpress.registry.rpc import REFUSED_TOKEN, SERVER_OPTIONS, is_allowed
 from modelexpress.settings import Address, Settings
@@ -23,10 +23,11 @@ class PeerService:
         worker_id: str,
         description: pb.Description,
         layout: Layout,
+        leases: Leases,
         exporters: Sequence[Exporter],
         settings: Settings,
     ) -> None:
-        self.leases = Leases()
+        self._leases = leases
         self._worker_id = worker_id
         self._description = description
         self._layout = layout
@@ -35,7 +36,7 @@ class PeerService:
         self._server = grpc.server(
             DaemonExecutor(),  # type: ignore[arg-type]
             options=SERVER_OPTIONS,
-            maximum_concurrent_rpcs=4 * MOST_READERS,
+            maximum_concurrent_rpcs=4 * MOST_LEASES,
         )
         peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
@@ -67,20 +68,16 @@ class PeerService:
         self._check(request, context)
         with contextlib.ExitStack() as stack:
             try:
-                revoked = stack.enter_context(self.leases.hold())
-            except LeaseRefusedError as error:
+                lease = stack.enter_context(self._leases.hold())
+            except BusyError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-            left = threading.Event()
-            if not (context.add_callback(left.set) and context.add_callback(revoked.set)):
+            if not context.add_callback(lambda: self._leases.leave(lease)):
                 return
             grant = pb.Grant()
             for exporter in self._exporters:
                 stack.enter_context(exporter.admit(grant))
             yield pb.LeaseEvent(grant=grant)
-            revoked.wait()
-            yield pb.LeaseEvent(revoked=True)
-            # One-sided reads may be in flight until the reader says that it has fenced them.
-            left.wait()
+            yield from self._leases.events(lease)
 
     def _check(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> None:
         if not is_allowed(self._settings, context.invocation_metadata()):

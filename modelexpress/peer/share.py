@@ -13,18 +13,21 @@ from modelexpress import p2p_pb2
 from modelexpress.errors import TransportError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.heartbeat import Heartbeat
+from modelexpress.peer.leases import Leases
 from modelexpress.peer.service import PeerService
 from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.choice import nixl_exporters
+from modelexpress.transport.reach import host_label
 from modelexpress.transport.tcp import TcpExporter
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.weights import Weights
-from modelexpress.wire import peer_pb2
+from modelexpress.wire import peer_pb2, swarm_pb2
 
 log = logging.getLogger(__name__)
 
+MANIFEST_LABEL = "modelexpress.manifest"
 _DRAIN_SECONDS = 3
 
 
@@ -34,23 +37,51 @@ class Shard:
     rank: int
     weights: Weights
     manifest: Manifest
-    summary: peer_pb2.Summary = field(default_factory=peer_pb2.Summary)
     hints: Mapping[str, str] = field(default_factory=dict)
+    worker_id: str = field(default_factory=lambda: f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")
 
     def __str__(self) -> str:
         return f"{self.identity.mx_source_id} rank {self.rank}"
 
+    def membership(self, settings: Settings) -> swarm_pb2.SyncRequest:
+        return swarm_pb2.SyncRequest(
+            mx_source_id=self.identity.mx_source_id,
+            rank=self.rank,
+            manifest_id=self.manifest.id,
+            worker_id=self.worker_id,
+            place={"host": host_label(), **settings.labels},
+            keep_seconds=3 * max(settings.heartbeat_interval_secs, 5),
+        )
+
 
 class Share:
-    """Can be withdrawn and offered again, but only ever with the bytes of its manifest."""
+    """Serves the pieces that it has, and is listed as a source once published.
+
+    It can be withdrawn and offered again, but only ever with the bytes of its manifest.
+    """
 
     def __init__(self, shard: Shard, registry: Connection, settings: Settings) -> None:
         self.shard = shard
-        self.worker_id = f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}"
         self._registry = registry
         self._settings = settings
+        self._summary = peer_pb2.Summary()
         self._lock = threading.RLock()
-        self._offer: _Offer | None = _Offer(shard, self.worker_id, registry, settings)
+        self._offer: _Offer | None = _Offer(shard, registry, settings)
+
+    def relay(self) -> tuple[str, Leases]:
+        """For a pull that is under way: our endpoint, and where to announce each verified piece."""
+        offer = self._current()
+        return offer.listen(), offer.leases
+
+    def publish(self, summary: peer_pb2.Summary) -> None:
+        with self._lock:
+            self._summary = summary
+            self._current().publish(summary)
+
+    def _current(self) -> "_Offer":
+        if self._offer is None:
+            raise TransportError("the share was withdrawn")
+        return self._offer
 
     def withdraw(self) -> None:
         """Afterwards the weights may change or be freed."""
@@ -66,38 +97,39 @@ class Share:
                 log.warning("not sharing %s: %s changed during %s", self.shard, changed, after)
                 self.withdraw()
             elif self._offer is None:
-                self._offer = _Offer(self.shard, self.worker_id, self._registry, self._settings)
+                self._offer = _Offer(self.shard, self._registry, self._settings)
+                self._offer.publish(self._summary)
                 log.info("sharing %s again after %s", self.shard, after)
 
 
 class _Offer:
     """Owns the transports, the peer service and the heartbeat, and closes them in the reverse order."""
 
-    def __init__(self, shard: Shard, worker_id: str, registry: Connection, settings: Settings) -> None:
-        self._shard, self._worker_id, self._registry, self._settings = shard, worker_id, registry, settings
+    def __init__(self, shard: Shard, registry: Connection, settings: Settings) -> None:
+        self._shard, self._registry, self._settings = shard, registry, settings
         self._lock = threading.Lock()
         self._endpoint = ""
         self._closed = False
-        description = peer_pb2.Description(
+        self.leases = Leases(0, settings.max_upload_rate)
+        self._description = peer_pb2.Description(
             mx_source_id=shard.identity.mx_source_id,
             rank=shard.rank,
             manifest=shard.manifest.to_wire(),
             hints=shard.hints,
-            summary=shard.summary,
         )
         with contextlib.ExitStack() as stack:
             self._tcp = TcpExporter(shard.weights, settings.stall_timeout)
             exporters = [self._tcp, *nixl_exporters(shard.weights, settings)]
             for exporter in exporters:
                 stack.callback(exporter.close)
-            self._service = PeerService(worker_id, description, shard.weights.layout, exporters, settings)
+            layout = shard.weights.layout
+            self._service = PeerService(shard.worker_id, self._description, layout, self.leases, exporters, settings)
             stack.callback(self._service.close)
             stack.callback(self._drain)
-            stack.callback(Heartbeat(registry, self._record, settings.heartbeat_interval_secs).stop)
-            self.close = stack.pop_all().close
+            self._stack = stack.pop_all()
 
-    def _record(self) -> p2p_pb2.PublishMetadataRequest:
-        """Listening waits until here because our address depends on the registry's name resolving."""
+    def listen(self) -> str:
+        """Not done at once, because our address depends on the registry's name resolving."""
         host = self._settings.worker_host or self._registry.local_host()
         with self._lock:
             if self._closed:
@@ -105,18 +137,32 @@ class _Offer:
             if not self._endpoint:
                 self._tcp.listen(host, self._settings.worker_data_port)
                 self._endpoint = str(Address(host, self._service.listen(host)))
+            return self._endpoint
+
+    def publish(self, summary: peer_pb2.Summary) -> None:
+        self._description.summary.CopyFrom(summary)
+        self.leases.set_have((1 << self._shard.manifest.count) - 1)
+        self._stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _records(self) -> tuple[p2p_pb2.PublishMetadataRequest, swarm_pb2.SyncRequest]:
+        shard, member = self._shard, self._shard.membership(self._settings)
+        member.endpoint, member.state = self.listen(), member.COMPLETE
         worker = p2p_pb2.WorkerMetadata(
-            worker_rank=self._shard.rank,
+            worker_rank=shard.rank,
             status=p2p_pb2.SOURCE_STATUS_READY,
             updated_at=int(time.time() * 1000),
-            worker_grpc_endpoint=self._endpoint,
-            accelerator="cuda" if any(d.type == "cuda" for d in self._shard.weights.spans.devices) else "cpu",
+            worker_grpc_endpoint=member.endpoint,
+            accelerator="cuda" if any(device.type == "cuda" for device in shard.weights.spans.devices) else "cpu",
+            topology={**member.place, MANIFEST_LABEL: shard.manifest.id},
         )
-        identity = to_wire(self._shard.identity)
-        return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=self._worker_id)
+        identity = to_wire(shard.identity)
+        return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=shard.worker_id), member
 
     def _drain(self) -> None:
         with self._lock:
             self._closed = True
-        if not self._service.leases.drain(_DRAIN_SECONDS):
+        if not self.leases.drain(_DRAIN_SECONDS):
             log.warning("a reader of %s did not leave within %d s and is cut off", self._shard, _DRAIN_SECONDS)

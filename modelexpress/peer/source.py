@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
 import grpc
 
-from modelexpress.errors import SettingsError, SourceError
+from modelexpress.errors import BusyError, ConnectionLostError, SettingsError, SourceError
 from modelexpress.peer.threads import DaemonExecutor
 from modelexpress.registry.rpc import credentials, explain, open_channel
 from modelexpress.settings import Address, Settings
@@ -18,60 +17,80 @@ from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2 as pb
 from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
 
-ANSWER_SECONDS = 2
+_ANSWER_SECONDS = 2
+_ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.RESOURCE_EXHAUSTED: BusyError}
 
 
-class Source:
-    """A worker that has just answered. No native code is pointed at one that has not."""
+class Worker:
+    """Another worker's peer service. No native code is pointed at it before it has granted a lease."""
 
     def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
-        try:
-            self.address = Address.parse(endpoint)
-        except SettingsError:
-            raise SourceError(f"its record has no usable endpoint ({endpoint!r})") from None
-        self.worker_id = worker_id
+        self.worker_id, self.endpoint = worker_id, endpoint
         self._request = pb.ShareRequest(worker_id=worker_id)
         self._metadata = credentials(settings)
-        with self._stub() as stub:
-            self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, self._metadata)
-        self.manifest = Manifest.from_wire(self.description.manifest)
 
     def __str__(self) -> str:
         return f"source {self.worker_id}"
 
-    def check_layout(self, weights: Weights) -> None:
-        if self.manifest.layout_digest != weights.layout.digest:
-            with self._stub() as stub:
-                layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, self._metadata))
-            raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
-        weights.scalar_writes(self.manifest)
+    @property
+    def address(self) -> Address:
+        try:
+            return Address.parse(self.endpoint)
+        except SettingsError:
+            raise SourceError(f"its record has no usable endpoint ({self.endpoint!r})") from None
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[tuple[pb.Grant, Future[str]]]:
-        """Yields the grant, and a future that says why the lease ended early."""
+    def lease(self) -> Iterator[tuple[pb.Grant, Iterator[pb.News]]]:
+        """Yields the grant, and the news, which raises SourceError when the lease ends."""
         with self._stub() as stub:
             events = stub.Lease(self._request, metadata=self._metadata)
             try:
                 try:
-                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
+                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(_ANSWER_SECONDS)
                 except FutureTimeoutError:
                     raise SourceError("it did not answer (no lease in time)") from None
-                yield first.grant, DaemonExecutor().submit(_await_end, events)
+                yield first.grant, _news(events)
             finally:
                 events.cancel()
 
     @contextlib.contextmanager
     def _stub(self) -> Iterator[Any]:
-        try:
-            with open_channel(self.address) as channel:
-                yield PeerServiceStub(channel)
-        except grpc.RpcError as error:
-            raise SourceError(f"it did not answer ({explain(error)})") from None
+        with _translated("it did not answer"), open_channel(self.address) as channel:
+            yield PeerServiceStub(channel)
 
 
-def _await_end(events: Iterator[pb.LeaseEvent]) -> str:
+class Source(Worker):
+    """A worker that has just said what it holds."""
+
+    def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
+        super().__init__(worker_id, endpoint, settings)
+        with self._stub() as stub:
+            self.description: pb.Description = stub.Describe(self._request, _ANSWER_SECONDS, self._metadata)
+        self.manifest = Manifest.from_wire(self.description.manifest)
+
+    def check_layout(self, weights: Weights) -> None:
+        if self.manifest.layout_digest != weights.layout.digest:
+            with self._stub() as stub:
+                layout = Layout.from_wire(stub.GetLayout(self._request, _ANSWER_SECONDS, self._metadata))
+            raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
+        weights.scalar_writes(self.manifest)
+
+
+def _news(events: Iterator[pb.LeaseEvent]) -> Iterator[pb.News]:
+    with _translated("it went away"):
+        for event in events:
+            if event.revoked:
+                break
+            if event.HasField("news"):
+                if not 0 <= event.news.seat < event.news.seats <= 1024 or not event.news.pace >= 0:
+                    raise SourceError("its news is malformed")
+                yield event.news
+    raise SourceError("it withdrew")
+
+
+@contextlib.contextmanager
+def _translated(what: str) -> Iterator[None]:
     try:
-        next(events, None)
+        yield
     except grpc.RpcError as error:
-        return f"it went away ({explain(error)})"
-    return "it withdrew"
+        raise _ERRORS.get(error.code(), SourceError)(f"{what} ({explain(error)})") from None

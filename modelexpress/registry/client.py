@@ -13,6 +13,7 @@ from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.registry.convert import to_wire
 from modelexpress.registry.rpc import credentials, explain, open_channel
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
+from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 
 _Identity = SourceIdentity | pb.SourceIdentity
 _Status: TypeAlias = pb.SourceStatus.ValueType
@@ -36,12 +37,21 @@ class Connection:
         return _PATIENCE_WHEN_DOWN if self.is_down else self.timeout
 
     def call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        return self._call(P2pServiceStub, method, request, timeout)
+
+    def call_swarm(self, method: str, request: object) -> Any:
+        """None from a registry that has only upstream's four calls."""
+        return self._call(SwarmServiceStub, method, request, self.patience)
+
+    def _call(self, stub: type, method: str, request: object, timeout: float | None) -> Any:
         with self._lock:
             channel = self._channel = self._channel or open_channel(self.address)
         try:
-            call = getattr(P2pServiceStub(channel), method)
+            call = getattr(stub(channel), method)
             response = call(request, timeout=timeout or self.timeout, metadata=self._metadata)
         except grpc.RpcError as error:
+            if stub is SwarmServiceStub and error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                return None
             self.is_down = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
             if self.is_down:
                 # A channel that has failed refuses calls until its back-off ends; a new one tries at once.

@@ -15,9 +15,12 @@ from modelexpress.errors import RegistryError
 from modelexpress.registry.rpc import REFUSED_TOKEN, SERVER_OPTIONS, is_allowed
 from modelexpress.registry.service import P2pService
 from modelexpress.registry.store import MemoryStore, Store
+from modelexpress.registry.swarm import SwarmService
 from modelexpress.settings import Address, Settings
+from modelexpress.wire import swarm_pb2, swarm_pb2_grpc
 
 _P2P = p2p_pb2.DESCRIPTOR.services_by_name["P2pService"].full_name
+_SWARM = swarm_pb2.DESCRIPTOR.services_by_name["SwarmService"].full_name
 _SWEEP_SECONDS = 60
 _GRACE_SECONDS = 2
 
@@ -42,11 +45,13 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
 async def serving(address: Address, store: Store, settings: Settings) -> AsyncIterator[Address]:
     """Yields the address in use, which has a real port if `address` has port 0."""
     service = P2pService(store, settings.heartbeat_timeout_secs)
+    swarm = SwarmService(store)
     health_service = health.aio.HealthServicer()
     server = grpc.aio.server(interceptors=[_TokenCheck(settings)], options=SERVER_OPTIONS)
     p2p_pb2_grpc.add_P2pServiceServicer_to_server(service, server)  # type: ignore[arg-type]
+    swarm_pb2_grpc.add_SwarmServiceServicer_to_server(swarm, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable_server_reflection([_P2P, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection([_P2P, _SWARM, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         port = server.add_insecure_port(str(address))
     except RuntimeError:
@@ -56,7 +61,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
         ) from None
     await server.start()
     await health_service.set(_P2P, health_pb2.HealthCheckResponse.SERVING)
-    sweeper = asyncio.create_task(_sweep(service))
+    sweeper = asyncio.create_task(_sweep(service, swarm))
     try:
         yield address._replace(port=port)
     finally:
@@ -65,10 +70,11 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
         await server.stop(_GRACE_SECONDS)
 
 
-async def _sweep(service: P2pService) -> NoReturn:
+async def _sweep(service: P2pService, swarm: SwarmService) -> NoReturn:
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
         await service.sweep()
+        await swarm.sweep()
 
 
 @contextlib.contextmanager

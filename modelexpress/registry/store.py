@@ -1,10 +1,14 @@
 """Where the registry keeps its records. They are soft state: workers publish again if they are lost."""
 
+from collections import defaultdict
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from modelexpress import p2p_pb2
 from modelexpress.errors import SettingsError
+from modelexpress.swarm.board import Board
+from modelexpress.swarm.claim import Claim
 
 
 class Key(NamedTuple):
@@ -41,10 +45,35 @@ class Store(Protocol):
 
     async def delete_older(self, at_ms: int) -> None: ...
 
+    def board(self, name: str) -> AbstractAsyncContextManager[Board]:
+        """For one caller at a time to read and change."""
+
+    def claim(self, name: str) -> AbstractAsyncContextManager[Claim]:
+        """Likewise."""
+
+    async def forget_swarms(self, now: float) -> None:
+        """Drops the boards and claims that nobody uses."""
+
 
 class MemoryStore:
     def __init__(self) -> None:
         self._sources: dict[str, dict[Key, Record]] = {}
+        self._boards: defaultdict[str, Board] = defaultdict(Board)
+        self._claims: defaultdict[str, Claim] = defaultdict(Claim)
+
+    def board(self, name: str) -> AbstractAsyncContextManager[Board]:
+        return nullcontext(self._boards[name])
+
+    def claim(self, name: str) -> AbstractAsyncContextManager[Claim]:
+        return nullcontext(self._claims[name])
+
+    async def forget_swarms(self, now: float) -> None:
+        for name, board in list(self._boards.items()):
+            board.expire(now)
+            if not board.members:
+                del self._boards[name]
+        for name in [name for name, claim in self._claims.items() if claim.is_forgettable(now)]:
+            del self._claims[name]
 
     async def put(self, record: Record) -> None:
         self._sources.setdefault(record.key.source_id, {})[record.key] = record

@@ -7,8 +7,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from modelexpress.errors import ModelExpressError, TransportError
 from modelexpress.settings import Settings
+from modelexpress.transport.nics import pinned_port
 from modelexpress.transport.reach import has_rdma
 from modelexpress.weights.weights import Weights
 
@@ -31,6 +34,7 @@ class Agent:
         self.segments = [api.VRAM_SEG if d.type == "cuda" else api.DRAM_SEG for d in weights.spans.devices]
         self.devices = [device.index or 0 for device in weights.spans.devices]
 
+        weights.use_device()
         config = api.nixlAgentConfig()
         # Between processes of one host a read needs no answer, and a source that never listens cannot be upset.
         must_answer = settings.transport == "nixl" or settings.nixl_backend != "UCX" or has_rdma()
@@ -39,7 +43,7 @@ class Agent:
         try:
             with self.errors(TransportError, f"cannot start NIXL's {settings.nixl_backend} back end"):
                 self.native = api.nixlAgent(f"mx-{secrets.token_hex(8)}", config)
-                with _backend_parameters(settings, workers) as parameters:
+                with _environment_lock, _backend_parameters(weights, settings, workers) as parameters:
                     self.backends = [self.native.createBackend(settings.nixl_backend, parameters)]
             with self.errors(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
                 for region, segment, device in zip(weights.regions, self.segments, self.devices, strict=True):
@@ -67,7 +71,7 @@ class Agent:
 
 
 @contextlib.contextmanager
-def _backend_parameters(settings: Settings, workers: int) -> Iterator[dict[str, str]]:
+def _backend_parameters(weights: Weights, settings: Settings, workers: int) -> Iterator[dict[str, str]]:
     """A read over UCX's own TCP can abort its source, so only MX_TRANSPORT=nixl allows that path."""
     if settings.nixl_backend != "UCX":
         yield {}
@@ -78,16 +82,31 @@ def _backend_parameters(settings: Settings, workers: int) -> Iterator[dict[str, 
     forced = settings.transport == "nixl"
     options += ["TCP_TX_SEG_SIZE=256K", "TCP_RX_SEG_SIZE=256K"] if forced else ["TLS=^tcp"]
     parameters = {"ucx_error_handling_mode": "peer", "num_workers": str(workers), "engine_config": ",".join(options)}
-    with _environment_lock:
-        # The environment wins over engine_config. It is put back, since the engine's own agents read it too.
-        theirs = None if forced else os.environ.get("UCX_TLS")
-        if theirs is not None:
-            os.environ["UCX_TLS"] = without_tcp(theirs)
-        try:
-            yield parameters
-        finally:
-            if theirs is not None:
-                os.environ["UCX_TLS"] = theirs
+    overrides = {} if forced or "UCX_TLS" not in os.environ else {"UCX_TLS": without_tcp(os.environ["UCX_TLS"])}
+    if nic := _pinned_nic(weights, settings):
+        overrides["UCX_NET_DEVICES"] = nic
+    with _environment(overrides):
+        yield parameters
+
+
+@contextlib.contextmanager
+def _environment(overrides: dict[str, str]) -> Iterator[None]:
+    """The environment wins over engine_config. It is put back, since the engine's own agents read it too."""
+    before = {name: os.environ.get(name) for name in overrides}
+    os.environ.update(overrides)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def _pinned_nic(weights: Weights, settings: Settings) -> str:
+    gpus = [device for device in weights.spans.devices if device.type == "cuda"]
+    if not gpus or not settings.rdma_nic_pin:
+        return ""
+    gpu: Any = torch.cuda.get_device_properties(gpus[0])
+    return pinned_port(settings.rdma_nic_pin, f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
 
 
 def without_tcp(transports: str) -> str:

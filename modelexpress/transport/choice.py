@@ -1,17 +1,30 @@
 """Picks transports by MX_TRANSPORT."""
 
+import contextlib
 import logging
+import threading
+from functools import cache
 
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.settings import Settings
+from modelexpress.transport.agent import Agent
 from modelexpress.transport.contract import Exporter, Link
-from modelexpress.transport.nixl import NixlExporter, NixlLink
+from modelexpress.transport.nixl import NixlExporter, NixlLink, NixlReader
 from modelexpress.transport.reach import is_one_sided
 from modelexpress.transport.tcp import TcpLink
+from modelexpress.weights.pool import AccessPool
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def warm_up(settings: Settings) -> None:
+    """A process's first NIXL agent takes almost half a second, which can pass while the model is built."""
+    if settings.transport != "tcp":
+        with contextlib.suppress(TransportError):
+            Agent(Weights({}, {}), settings, serving=False).close()
 
 
 def nixl_exporters(weights: Weights, settings: Settings) -> list[Exporter]:
@@ -27,16 +40,37 @@ def nixl_exporters(weights: Weights, settings: Settings) -> list[Exporter]:
         return []
 
 
-def connect(weights: Weights, host: str, grant: peer_pb2.Grant, settings: Settings, *, avoid_nixl: bool) -> Link:
-    """`avoid_nixl` is for a second try: two RDMA NICs need not share a fabric."""
-    offered = grant.HasField("nixl")
-    if settings.transport == "nixl":
-        if not offered:
-            raise SourceError("it does not offer NIXL, and MX_TRANSPORT is nixl")
-        return NixlLink(weights, grant.nixl, settings)
-    if settings.transport == "auto" and offered and not avoid_nixl and is_one_sided(grant.nixl.reach):
-        try:
-            return NixlLink(weights, grant.nixl, settings)
-        except (SourceError, TransportError) as error:
-            log.warning("using TCP: %s", error)
-    return TcpLink(host, grant.tcp, settings.stall_timeout)
+class Dialer:
+    """Opens the links of one pull, and owns what they share."""
+
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.weights, self.settings = weights, settings
+        self._nixl = NixlReader(weights, settings)
+        self._lock = threading.Lock()
+        self._pools: dict[bool, AccessPool] = {}
+        self._quiet = False
+
+    def connect(self, host: str, grant: peer_pb2.Grant, *, avoid_nixl: bool = False) -> Link:
+        offered, transport = grant.HasField("nixl"), self.settings.transport
+        if transport == "nixl":
+            if not offered:
+                raise SourceError("it does not offer NIXL, and MX_TRANSPORT is nixl")
+            return NixlLink(self._nixl, grant.nixl)
+        if transport == "auto" and offered and not avoid_nixl and is_one_sided(grant.nixl.reach):
+            try:
+                return NixlLink(self._nixl, grant.nixl)
+            except (SourceError, TransportError) as error:
+                log.log(logging.DEBUG if self._quiet else logging.WARNING, "using TCP: %s", error)
+                self._quiet = True
+        return TcpLink(host, grant.tcp, self.settings.stall_timeout)
+
+    def pool(self, link: Link) -> AccessPool:
+        with self._lock:
+            if link.staged not in self._pools:
+                self._pools[link.staged] = AccessPool(self.weights, staged=link.staged)
+            return self._pools[link.staged]
+
+    def close(self) -> None:
+        self._quiet = True
+        self._nixl.close()
+        self._pools = {}

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from modelexpress.errors import SourceError, TransportError
+from modelexpress.errors import ConnectionLostError, SourceError, TransportError
 from modelexpress.settings import Settings
 from modelexpress.transport.agent import Agent
 from modelexpress.transport.reach import own_reach
@@ -16,8 +17,11 @@ from modelexpress.weights.memory import Access
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
+_LANES = 2  # One reads while the other verifies.
 # Sleeping between polls halves throughput, so a read sleeps only once it is clearly slow.
-_SPIN_SECONDS = 0.05
+_SPIN_SECONDS = 0.005
+# An aborted read gets this long to finish, since fencing it interrupts every other link.
+_GRACE_SECONDS = 0.2
 
 
 class NixlExporter:
@@ -40,75 +44,136 @@ class NixlExporter:
         self._agent.close()
 
 
-class NixlLink:
-    """Has an agent of its own: releasing a transfer does not stop it, and destroying the agent does."""
+class NixlReader:
+    """The pulling agent, which all links of one pull share so that the memory is registered once.
 
+    Releasing a read does not stop it, and destroying the agent does. So a fence interrupts every link, and the
+    healthy ones repeat their read on a new agent.
+    """
+
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.weights, self.settings = weights, settings
+        self.unfinished: set[int] = set()
+        self.fencing = 0
+        self._changed = threading.Condition()
+        self._agent: Agent | None = None
+        self._sources: dict[bytes, bytes] = {}
+        self._users = 0
+        self._closed = False
+
+    @contextlib.contextmanager
+    def using(self, metadata: bytes) -> Iterator[tuple[Agent, bytes]]:
+        """The agent, and its name for the source with this metadata."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.fencing)
+            if self._closed:
+                raise SourceError("the pull has ended")
+            agent = self._agent = self._agent or Agent(self.weights, self.settings, serving=False, workers=_LANES)
+            if metadata not in self._sources:
+                with agent.errors(SourceError, "NIXL cannot reach it"):
+                    self._sources[metadata] = agent.native.loadRemoteMD(metadata)
+            source = self._sources[metadata]
+            self._users += 1
+        try:
+            yield agent, source
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def fence(self, agent: Agent | None) -> None:
+        """Returns once no read of `agent` can land."""
+        with self._changed:
+            self.fencing += 1
+            self._changed.wait_for(lambda: self._agent is not agent or not self._users)
+            if agent and self._agent is agent:
+                while self.unfinished:
+                    with contextlib.suppress(SourceError), agent.errors(SourceError, "releasing a read"):
+                        agent.native.releaseXferReq(self.unfinished.pop())
+                agent.close()
+                self._agent, self._sources = None, {}
+            self.fencing -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self.fence(self._agent)
+
+
+class NixlLink:
     transport = "nixl"
-    lanes = 2  # One reads while the other verifies.
+    lanes = _LANES
     staged = False
 
-    def __init__(self, weights: Weights, offer: peer_pb2.NixlOffer, settings: Settings) -> None:
-        if offer.backend != settings.nixl_backend:
-            raise SourceError(
-                f"it uses NIXL's {offer.backend} back end, and MX_NIXL_BACKEND is {settings.nixl_backend}"
-            )
-        spans, self._pieces = weights.spans, weights.pieces
+    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer) -> None:
+        spans, backend = reader.weights.spans, reader.settings.nixl_backend
+        if offer.backend != backend:
+            raise SourceError(f"it uses NIXL's {offer.backend} back end, and MX_NIXL_BACKEND is {backend}")
         if len(offer.addresses) != 8 * len(spans.address) or len(offer.devices) != len(spans.devices):
             raise SourceError("its NIXL offer does not fit its layout")
-        self._stall = settings.stall_timeout
-        self._aborted = False
-        self._unfinished: set[int] = set()
-        self._agent = Agent(weights, settings, serving=False, workers=self.lanes)
-        self._local = self._descriptors(weights, spans.address.astype(np.uint64), self._agent.devices)
-        self._remote = self._descriptors(weights, np.frombuffer(offer.addresses, "<u8"), offer.devices)
-        try:
-            with self._agent.errors(SourceError, "NIXL cannot reach it"):
-                self._source = self._agent.native.loadRemoteMD(offer.agent)
-        except SourceError:
-            self.close()
-            raise
-
-    @staticmethod
-    def _descriptors(weights: Weights, addresses: np.ndarray, devices: Sequence[int]) -> np.ndarray:
-        """A row for each fragment: address, length, device."""
-        pieces = weights.pieces
-        device = np.array(devices, np.uint64)[weights.spans.region[pieces.span]]
-        start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
-        return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)
+        self._reader, self._metadata, self._pieces = reader, offer.agent, reader.weights.pieces
+        self._stop_at = float("inf")
+        self._left_unfinished: set[Agent] = set()
+        with reader.using(self._metadata) as (agent, _):
+            self._local = _descriptors(reader.weights, spans.address.astype(np.uint64), agent.devices)
+        self._remote = _descriptors(reader.weights, np.frombuffer(offer.addresses, "<u8"), offer.devices)
 
     def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
         for region, group in itertools.groupby(pieces, self._pieces.region.__getitem__):
             batch = list(group)
-            with self._agent.errors(SourceError, "reading over NIXL failed"):
-                self._transfer(self._agent.segments[region], [self._pieces.fragments(piece) for piece in batch])
+            while not self._transfer(region, [self._pieces.fragments(piece) for piece in batch]):
+                pass
             yield from batch
 
-    def _transfer(self, segment: object, parts: list[slice]) -> None:
-        agent, api = self._agent, self._agent.api
-        local, remote = (
-            api.nixlXferDList(segment, np.concatenate([rows[part] for part in parts]))
-            for rows in (self._local, self._remote)
-        )
-        handle = agent.native.createXferReq(api.NIXL_READ, local, remote, self._source, b"", agent.backends)
-        self._unfinished.add(handle)
-        started = time.monotonic()
+    def _transfer(self, region: int, parts: list[slice]) -> bool:
+        """False if a fence interrupted it."""
+        if self._stop_at != float("inf"):
+            raise SourceError("reading over NIXL was stopped")
+        with self._reader.using(self._metadata) as (agent, source):
+            api, done = agent.api, False
+            try:
+                with agent.errors(ConnectionLostError, "reading over NIXL failed"):
+                    local, remote = (
+                        api.nixlXferDList(agent.segments[region], np.concatenate([rows[part] for part in parts]))
+                        for rows in (self._local, self._remote)
+                    )
+                    handle = agent.native.createXferReq(api.NIXL_READ, local, remote, source, b"", agent.backends)
+                    self._reader.unfinished.add(handle)
+                    if done := self._complete(agent, handle):
+                        self._reader.unfinished.remove(handle)
+                        agent.native.releaseXferReq(handle)
+            finally:
+                if not done:
+                    self._left_unfinished.add(agent)
+        return done
+
+    def _complete(self, agent: Agent, handle: int) -> bool:
+        started, stall = time.monotonic(), self._reader.settings.stall_timeout
         status = agent.native.postXferReq(handle, b"")
-        while status == api.NIXL_IN_PROG and not self._aborted:
-            waited = time.monotonic() - started
-            if waited > self._stall:
-                raise SourceError(f"no data moved over NIXL for {self._stall:g} s")
-            time.sleep(0.001) if waited > _SPIN_SECONDS else os.sched_yield()
+        while status == agent.api.NIXL_IN_PROG:
+            now = time.monotonic()
+            if self._reader.fencing or now > self._stop_at:
+                return False
+            if now - started > stall:
+                raise SourceError(f"no data moved over NIXL for {stall:g} s")
+            time.sleep(0.0005) if now - started > _SPIN_SECONDS else os.sched_yield()
             status = agent.native.getXferStatus(handle)
-        if self._aborted or status != api.NIXL_SUCCESS:
-            raise SourceError(f"reading over NIXL {'was stopped' if self._aborted else f'failed: {status}'}")
-        self._unfinished.remove(handle)
-        agent.native.releaseXferReq(handle)
+        if status != agent.api.NIXL_SUCCESS:
+            raise ConnectionLostError(f"reading over NIXL failed: {status}")
+        return True
 
     def abort(self) -> None:
-        self._aborted = True
+        self._stop_at = time.monotonic() + _GRACE_SECONDS
 
     def close(self) -> None:
-        while self._unfinished:
-            with contextlib.suppress(SourceError), self._agent.errors(SourceError, "releasing a read"):
-                self._agent.native.releaseXferReq(self._unfinished.pop())
-        self._agent.close()
+        while self._left_unfinished:
+            self._reader.fence(self._left_unfinished.pop())
+
+
+def _descriptors(weights: Weights, addresses: np.ndarray, devices: Sequence[int]) -> np.ndarray:
+    """A row for each fragment: address, length, device."""
+    pieces = weights.pieces
+    device = np.array(devices, np.uint64)[weights.spans.region[pieces.span]]
+    start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
+    return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)

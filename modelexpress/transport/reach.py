@@ -3,8 +3,11 @@
 import ctypes
 import os
 import secrets
+import socket
 from pathlib import Path
 
+from modelexpress.identity.source import short_digest
+from modelexpress.transport.nics import active_ports
 from modelexpress.wire import peer_pb2
 
 _NONCE = ctypes.create_string_buffer(secrets.token_bytes(16), 16)
@@ -21,14 +24,13 @@ def is_one_sided(source: peer_pb2.Reach) -> bool:
     return (source.rdma and has_rdma()) or (bool(source.machine) and source.machine == _machine() and _peek(source))
 
 
-def has_rdma(root: Path = Path("/")) -> bool:
-    """A container sees the host's NICs in sysfs even when it has not been given their device files."""
-    try:
-        usable = any(os.access(device, os.R_OK | os.W_OK) for device in root.glob("dev/infiniband/uverbs*"))
-        states = root.glob("sys/class/infiniband/*/ports/*/state")
-        return usable and any("ACTIVE" in state.read_text() for state in states)
-    except OSError:
-        return False
+def has_rdma() -> bool:
+    return bool(active_ports())
+
+
+def host_label() -> str:
+    """Equal for all containers of a host, which their host names are not."""
+    return short_digest(_machine().partition(" ")[0] or socket.gethostname())
 
 
 def _machine() -> str:

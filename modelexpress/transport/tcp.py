@@ -6,7 +6,6 @@ little-endian uint32, and the reply is those pieces' bytes in order. Readers nev
 
 import contextlib
 import logging
-import queue
 import secrets
 import socket
 import struct
@@ -14,9 +13,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from modelexpress.errors import SourceError
+from modelexpress.errors import ConnectionLostError, SourceError
 from modelexpress.transport.ports import bind_address, first_free
-from modelexpress.weights.memory import Access, HostMemory
+from modelexpress.weights.memory import Access
+from modelexpress.weights.pool import AccessPool
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -27,7 +27,6 @@ _TICKET_BYTES = 16
 _LANES = 4
 _LONGEST_REQUEST = 4096
 _MOST_UNGREETED = 64
-_STAGING_BUFFERS = 8
 _IOV_MAX = 1024
 _TICK = struct.pack("ll", 0, 250_000)
 
@@ -36,7 +35,7 @@ class TcpExporter:
     def __init__(self, weights: Weights, stall: float) -> None:
         self._count = len(weights.pieces)
         self._stall = stall
-        self._access = _AccessPool(weights, stall)
+        self._access = AccessPool(weights, staged=True)
         self._lock = threading.Lock()
         self._tickets: dict[bytes, list[socket.socket]] = {}
         self._ungreeted: list[socket.socket] = []
@@ -130,31 +129,6 @@ class TcpExporter:
                 )
 
 
-class _AccessPool:
-    """Staging buffers are made up front: allocating pinned memory later could break a CUDA graph capture."""
-
-    def __init__(self, weights: Weights, patience: float) -> None:
-        self._patience = patience
-        self._direct = weights.access() if all(isinstance(r, HostMemory) for r in weights.regions) else None
-        self._free: queue.SimpleQueue[Callable[[int], Access]] = queue.SimpleQueue()
-        for _ in range(0 if self._direct else _STAGING_BUFFERS):
-            self._free.put(weights.access(staged=True))
-
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[Callable[[int], Access]]:
-        if self._direct:
-            yield self._direct
-            return
-        try:
-            access = self._free.get(timeout=2 * self._patience)
-        except queue.Empty:
-            raise TimeoutError("no staging buffer came free") from None
-        try:
-            yield access
-        finally:
-            self._free.put(access)
-
-
 class TcpLink:
     transport = "tcp"
     lanes = _LANES
@@ -170,7 +144,7 @@ class TcpLink:
                 _prepare(sock)
         except (OSError, OverflowError) as error:
             self.close()
-            raise SourceError(f"cannot connect to its data port {offer.port}: {error}") from None
+            raise _failure(error)(f"cannot connect to its data port {offer.port}: {error}") from None
 
     def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
         sock = self._sockets[lane]
@@ -181,7 +155,7 @@ class TcpLink:
                     _fill(sock, buffers, self._stall)
                 yield piece
         except OSError as error:
-            raise SourceError(f"reading over TCP failed: {error}") from None
+            raise _failure(error)(f"reading over TCP failed: {error}") from None
 
     def abort(self) -> None:
         _shut(self._sockets)
@@ -189,6 +163,10 @@ class TcpLink:
     def close(self) -> None:
         for sock in self._sockets:
             sock.close()
+
+
+def _failure(error: Exception) -> type[SourceError]:
+    return ConnectionLostError if isinstance(error, ConnectionError) else SourceError
 
 
 def _prepare(sock: socket.socket) -> None:

@@ -20,7 +20,8 @@ class Manifest:
     piece_digests: bytes
     scalars: Mapping[Place, Scalar]
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return len(self.piece_digests) // DIGEST_BYTES
 
     def __getitem__(self, piece: int) -> bytes:

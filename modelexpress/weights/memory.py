@@ -21,7 +21,8 @@ _CU_STREAM_CAPTURE_MODE_RELAXED = 2
 class Access(Protocol):
     """One thread's way to a region's bytes. Buffers are good until the next call."""
 
-    def digest(self, piece: int) -> bytes: ...
+    def digest(self, piece: int, fragment: int | None = None) -> bytes:
+        """Of the piece, or of one of its fragments, numbered as in `Pieces`."""
 
     def outgoing(self, piece: int) -> list[memoryview]:
         """Host buffers that hold the piece."""
@@ -51,11 +52,11 @@ class HostMemory:
         """Whole pages, which is what a NIC registers. Neighbours merge, so a heap of small tensors is one."""
         return _ranges(self._starts & -mmap.PAGESIZE, (self._ends + mmap.PAGESIZE - 1) & -mmap.PAGESIZE, gap=1)
 
-    def digest(self, piece: int) -> bytes:
-        return host_digest(self.outgoing(piece))
+    def digest(self, piece: int, fragment: int | None = None) -> bytes:
+        return host_digest(self.outgoing(piece, fragment))
 
-    def outgoing(self, piece: int) -> list[memoryview]:
-        part, window = self._pieces.fragments(piece), self._window
+    def outgoing(self, piece: int, fragment: int | None = None) -> list[memoryview]:
+        part, window = self._pieces.fragments(piece, fragment), self._window
         return [window[a:b] for a, b in zip(self._from[part].tolist(), self._to[part].tolist(), strict=True)]
 
     def incoming(self, piece: int) -> contextlib.AbstractContextManager[list[memoryview]]:
@@ -97,8 +98,8 @@ class DeviceMemory:
         bounds = np.array(spans, np.int64)
         return _ranges(bounds[:, 0], bounds[:, 1], gap=0)
 
-    def fragments(self, piece: int) -> list[torch.Tensor]:
-        pieces, part = self._pieces, self._pieces.fragments(piece)
+    def fragments(self, piece: int, fragment: int | None = None) -> list[torch.Tensor]:
+        pieces, part = self._pieces, self._pieces.fragments(piece, fragment)
         rows = zip(pieces.span[part].tolist(), pieces.offset[part].tolist(), pieces.length[part].tolist(), strict=True)
         return [self._bytes[span][offset : offset + length] for span, offset, length in rows]
 
@@ -113,10 +114,10 @@ class _DeviceAccess:
         self._staging = torch.empty(memory.largest * staged, dtype=torch.uint8, device="cpu", pin_memory=cuda)
         self._digest: DeviceDigest | None = None
 
-    def digest(self, piece: int) -> bytes:
+    def digest(self, piece: int, fragment: int | None = None) -> bytes:
         with self._on_stream():
             self._digest = self._digest or DeviceDigest(self._memory.device, self._memory.largest)
-            return self._digest(self._memory.fragments(piece))
+            return self._digest(self._memory.fragments(piece, fragment))
 
     def outgoing(self, piece: int) -> list[memoryview]:
         pairs, buffer = self._stage(piece)

@@ -37,6 +37,6 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.size)
 
-    def fragments(self, piece: int) -> slice:
+    def fragments(self, piece: int, only: int | None = None) -> slice:
         """Indexes `span`, `offset` and `length`."""
-        return slice(self._first[piece], self._first[piece + 1])
+        return slice(self._first[piece], self._first[piece + 1]) if only is None else slice(only, only + 1)

@@ -61,9 +61,11 @@ class Scalars:
         if place in self._survey.values:
             return self._survey.values[place]
         owner, name = self._survey.owners.get(place[0]), place[1][1:]
-        if place[1].startswith(".") and hasattr(owner, "__dict__") and not hasattr(owner, name):
-            return Slot(owner, "attribute", name, _ABSENT)
-        return None
+        if not place[1].startswith(".") or not hasattr(owner, "__dict__") or name in vars(owner):
+            return None
+        # Loading may shadow a class's default, as in vLLM's `has_own_lm_head`.
+        has_default = isinstance(getattr(type(owner), name, _ABSENT), Scalar)
+        return Slot(owner, "attribute", name, _ABSENT) if has_default or not hasattr(owner, name) else None
 
 
 def _writer(place: Place, slot: Slot | None, value: object) -> Callable[[], None]:

@@ -17,9 +17,11 @@ from modelexpress.errors import WeightsError
 
 # Attributes and libraries that hold the state of a process in any model.
 _PROCESS_NAMES = re.compile(
-    r"training|(.*_)?(kv_caches?|topk_indices_buffer|workspace|scratch|ptrs?|pid|fd|stream|local_rank"
-    r"|device_id|device_index|name_or_path)|_?(workspace|scratch)_.*"
+    r"training|(.*_)?(kv_caches?|topk_indices_buffer|workspace|scratch|name_or_path)"
+    r"|_?(workspace|scratch)_(buf\w*|size|tensor)"
 )
+# These mean a handle when they name an integer. A tensor named row_ptr may well be a weight.
+_HANDLE_NAMES = re.compile(r"(.*_)?(ptr|pid|fd|stream|local_rank|device_id|device_index)")
 _PROCESS_PACKAGES = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "queue", "socket", "threading", "typing", "weakref"),
     *("modelexpress", "torch._dynamo", "torch._inductor", "torch._ops", "torch.distributed", "triton"),
@@ -58,6 +60,7 @@ class Survey:
         self.owners: dict[str, Any] = {}
         self.classes: dict[str, str] = {"": type(model).__name__}
         self._names = re.compile(f"{_PROCESS_NAMES.pattern}|{scope.names}")
+        self._engine_names = re.compile(scope.names)
         self._packages = tuple(f"{package}." for package in _PROCESS_PACKAGES + scope.packages)
         self._is_foreign: dict[type, bool] = {}
         # Registered modules come first, so that a helper's reference to one cannot rename it.
@@ -72,8 +75,11 @@ class Survey:
     def _visit(self, owner: str, step: str, slot: Slot) -> None:
         path, value = join(owner, step), slot.value
         registered = slot.kind == "registered"
+        checkpointed = registered and slot.key not in slot.holder._non_persistent_buffers_set
         if not isinstance(value, nn.Parameter | nn.Module):
-            if isinstance(slot.key, str) and self._names.fullmatch(slot.key):
+            # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
+            names = self._engine_names if checkpointed else self._names
+            if isinstance(slot.key, str) and names.fullmatch(slot.key):
                 return
             if not isinstance(value, torch.Tensor) and self._foreign(type(value)):
                 return
@@ -81,12 +87,13 @@ class Survey:
             value = _from_numpy(path, value)
         if isinstance(value, torch.Tensor):
             add_tensor(self.tensors, path, value)
-            if registered and slot.key not in slot.holder._non_persistent_buffers_set:
+            if checkpointed:
                 self.checkpointed.add(path)
         elif isinstance(value, torch.ScriptObject):
             raise WeightsError(f"{path} keeps its state in native code, where it cannot be read")
         elif type(value) in _NUMBERS or isinstance(value, _LABELS):
-            if not registered and "*" not in step:
+            is_handle = not isinstance(value, float) and _HANDLE_NAMES.fullmatch(str(slot.key))
+            if not registered and not is_handle and "*" not in step:
                 self.values[owner, step] = slot
             return
         elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):

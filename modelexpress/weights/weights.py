@@ -1,15 +1,14 @@
 """A model's weights as memory: what transports move and what digests cover."""
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from modelexpress.errors import SourceError, WeightsError
+from modelexpress.errors import SourceError
 from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.memory import Access, DeviceMemory, HostMemory
@@ -18,7 +17,6 @@ from modelexpress.weights.scalars import Scalars
 from modelexpress.weights.spans import find_spans
 
 _DIGEST_THREADS = 4
-_BACKUP_IN_MEMORY = 32 << 20
 
 
 class Weights:
@@ -41,13 +39,19 @@ class Weights:
             for region, device in enumerate(self.spans.devices)
         ]
         self._scalars = scalars
-        self._derived = {name: tensors[name] for name in derived}
+        self._fragment_digests: dict[int, bytes] = {}
+        self.derived = {name: tensors[name] for name in derived}
 
     def access(self, *, staged: bool = False) -> Callable[[int], Access]:
         """For one thread: gives the access for a piece. Only a staged one can move device bytes."""
         by_region = [region.access(staged=staged) for region in self.regions]
         region_of = self.pieces.region
         return lambda piece: by_region[region_of[piece]]
+
+    def use_device(self) -> None:
+        """A new thread starts on GPU 0, where a native library would make a context that this rank has no use for."""
+        for device in [device for device in self.spans.devices if device.type == "cuda"][:1]:
+            torch.cuda.set_device(device)
 
     def synchronize(self) -> None:
         for region in self.regions:
@@ -80,38 +84,30 @@ class Weights:
         access = self.access()
         for piece in range(len(self.pieces)):
             if access(piece).digest(piece) != manifest[piece]:
-                return self.names_in(piece)
+                part = self.pieces.fragments(piece)
+                noted = [index for index in range(part.start, part.stop) if index in self._fragment_digests]
+                changed = (n for n in noted if access(piece).digest(piece, n) != self._fragment_digests[n])
+                return self._names([self.pieces.span[n] for n in changed] or self.pieces.span[part])
         return ""
 
+    def note_fragments(self) -> None:
+        """Lets `changed_since` tell apart the tensors that share a piece."""
+        access = self.access()
+        for piece in range(len(self.pieces)):
+            part = self.pieces.fragments(piece)
+            for index in range(part.start, part.stop) if part.stop - part.start > 1 else ():
+                self._fragment_digests[index] = access(piece).digest(piece, index)
+
     def names_in(self, piece: int) -> str:
-        inside = np.isin(self.spans.views[:, 1], self.pieces.span[self.pieces.fragments(piece)])
+        return self._names(self.pieces.span[self.pieces.fragments(piece)])
+
+    def _names(self, spans: ArrayLike) -> str:
+        inside = np.isin(self.spans.views[:, 1], spans)
         names = [self.layout.names[index] for index in np.flatnonzero(inside)]
         return names[0] if len(names) == 1 else f"one of the {len(names)} tensors from {names[0]} to {names[-1]}"
 
     def scalar_writes(self, manifest: Manifest) -> list[Callable[[], None]]:
         """What to run once the pieces are in place. Raises if `manifest` cannot be for these weights."""
-        if len(manifest) != len(self.pieces) or (manifest.scalars and not self._scalars):
+        if manifest.count != len(self.pieces) or (manifest.scalars and not self._scalars):
             raise SourceError("its manifest does not fit its layout")
         return self._scalars.plan(manifest.scalars) if self._scalars else []
-
-    @contextlib.contextmanager
-    def derived_restored_on_failure(self) -> Iterator[None]:
-        """A storage load does not rewrite tensors such as a rotary table, so a failed pull must not spoil them."""
-        derived = Weights(self._derived, {})
-        derived.synchronize()
-        pieces, access = range(len(derived.pieces)), derived.access(staged=True)
-        with tempfile.SpooledTemporaryFile(_BACKUP_IN_MEMORY) as backup:
-            try:
-                for piece in pieces:
-                    backup.writelines(access(piece).outgoing(piece))
-            except OSError as error:
-                raise WeightsError(f"cannot back up the tensors that no checkpoint restores: {error}") from None
-            try:
-                yield
-            except BaseException:
-                backup.seek(0)
-                for piece in pieces:
-                    with access(piece).incoming(piece) as buffers:
-                        for buffer in buffers:
-                            buffer[:] = backup.read(len(buffer))
-                raise

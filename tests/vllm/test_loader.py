@@ -62,9 +62,9 @@ def test_with_peers_off_it_reads_storage_says_why_and_shares_nothing(load, check
 
 
 def break_the_pull():
-    from modelexpress.engines import replica
+    from modelexpress.peer.ledger import Ledger
 
-    replica.pull = lambda *args: 1 / 0
+    Ledger.verify = lambda *args: 1 / 0
 
 
 def live_models(rank):

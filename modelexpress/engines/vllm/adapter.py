@@ -1,10 +1,10 @@
-"""Builds, loads and describes one vLLM model, for `engines.replica`."""
+"""Builds, loads and describes one vLLM model, as the target of a `peer.load.Load`."""
 
 import contextlib
 import functools
 import gc
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,21 +13,24 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from modelexpress.engines.replica import guarded
+from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.vllm.identity import is_draft, source_identity, topology_of
 from modelexpress.engines.vllm.storage import Storage
 from modelexpress.engines.vllm.undo import BuildMarks
-from modelexpress.errors import IdentityError, LoadError, WeightsError
+from modelexpress.errors import IdentityError, LoadError, ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import Position
-from modelexpress.peer.node import NO_REGISTRY, Node
+from modelexpress.peer.node import Node
+from modelexpress.peer.vote import Ballot, vote
 from modelexpress.settings import Settings
 from modelexpress.weights.discover import discover
 from modelexpress.weights.scalars import Baseline
 from modelexpress.weights.survey import Survey
 from modelexpress.weights.weights import Weights
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -44,15 +47,22 @@ class VllmAdapter:
         self._marks: BuildMarks | None = None
         self._model: nn.Module | None = None
         self._baseline: Baseline | None = None
-
-    def groups(self) -> Sequence[torch.distributed.ProcessGroup]:
-        # Elastic EP is never shared, and its late joiners load without us.
-        if self._config.parallel_config.enable_elastic_ep:
-            return []
+        self._weights: Weights | None = None
+        self._revision = ""
+        self.can_read_storage = storage.has_weight_files()
         groups = self._coordinators()
-        if is_draft(self._config, self._model_config):
+        if is_draft(config, model_config):
             del groups["pp"]  # Only the last stage loads a draft.
-        return [group.cpu_group for group in groups.values() if group.world_size > 1]
+        if config.parallel_config.enable_elastic_ep:
+            groups = {}  # It is never shared, and its late joiners load without us.
+        self.is_leader = not any(group.rank_in_group for group in groups.values())
+        self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        return vote(self._groups, ballot)
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        return attempt(step)
 
     @staticmethod
     def _coordinators() -> dict[str, Any]:
@@ -63,18 +73,15 @@ class VllmAdapter:
             "dp": distributed.get_dp_group(),
         }
 
-    def node(self) -> Node:
-        settings = Settings()
-        if not settings.server_address:
-            raise LoadError(NO_REGISTRY)
-        return _node(settings)
-
-    def identify(self) -> tuple[SourceIdentity, int]:
+    def identify(self) -> tuple[Node, SourceIdentity, int]:
+        self.node = _node(Settings())
         identity = source_identity(self._config, self._model_config, self._storage, self._prefix)
-        return identity, topology_of(self._config, self._model_config).worker_rank(self._position())
+        self._revision = identity.revision
+        return self.node, identity, topology_of(self._config, self._model_config).worker_rank(self._position())
 
-    def revision(self) -> str:
-        return self._storage.revision()
+    def claim_scope(self) -> str:
+        """Only a replica that a source has refused knows its layout. Others wait for any replica of their id."""
+        return self._weights.layout.digest if self._weights else ""
 
     def _position(self) -> Position:
         topology, groups = topology_of(self._config, self._model_config), self._coordinators()
@@ -85,12 +92,14 @@ class VllmAdapter:
                 )
         return Position(**{axis: group.rank_in_group for axis, group in groups.items()})
 
-    def build_placeholder(self, hints: Mapping[str, str]) -> None:
+    def prepare(self, hints: Mapping[str, str]) -> Weights:
         self._marks = BuildMarks(self._config, self._model_config)
         load_config = type(self._config.load_config)(load_format="dummy")
         self._build(_PlaceholderLoader(load_config, own_head=hints.get("head") == "own"))
+        self._weights = self._discover()
+        return self._weights
 
-    def load_from_storage(self, reason: str, *, to_share: bool) -> None:
+    def read_storage(self, reason: str, *, to_share: bool) -> None:
         self._storage.require_weight_files(reason)
         loader = self._storage.loader()
         if to_share:
@@ -104,7 +113,8 @@ class VllmAdapter:
 
         def note_then_load(model: nn.Module, model_config: Any) -> None:
             self._model = model
-            self._baseline, _ = guarded(lambda: Baseline.of(Survey(model, SCOPE)))
+            with contextlib.suppress(ModelExpressError):
+                self._baseline = attempt(lambda: Baseline.of(Survey(model, SCOPE)))
             load_weights(model, model_config)
 
         loader.load_weights = note_then_load
@@ -126,14 +136,23 @@ class VllmAdapter:
             raise WeightsError("the model has not been built")
         return self._model
 
-    def discover(self) -> Weights:
+    def discover_loaded(self) -> Weights:
+        if self._storage.revision() != self._revision:
+            raise LoadError("the checkpoint changed while it was being read")
+        return self._discover()
+
+    def _discover(self) -> Weights:
         if self._baseline is None:
             raise WeightsError(f"the model could not be examined before the {self._storage.format} loader filled it")
-        weights = discover(self._built, SCOPE, self._baseline, model_facts(self._built, self._device))
+        facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
+        weights = discover(self._built, SCOPE, self._baseline, facts)
         refuse_opaque(weights)
         return weights
 
-    def refresh(self) -> nn.Module:
+    def adopt(self) -> None:
+        self.finish()
+
+    def finish(self) -> nn.Module:
         with set_default_torch_dtype(self._model_config.dtype):
             self._packing.pack()
         if self._marks:
@@ -149,7 +168,7 @@ class VllmAdapter:
                 parameter.data = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
         self._marks.undo()
         self._packing.forget()
-        self._marks = self._model = self._baseline = None
+        self._marks = self._model = self._baseline = self._weights = None
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -169,6 +188,10 @@ class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         super().load_weights(model, model_config)
+        # DFlash drafts derive these at the end of their own load_weights, which a placeholder never runs.
+        for module in model.modules():
+            if hasattr(module, "_build_fused_kv_buffers"):
+                module._build_fused_kv_buffers()  # type: ignore[operator]
         # vLLM ties a head that equals the embeddings, as placeholders from one seed do. The source's may not.
         if (
             self._own_head

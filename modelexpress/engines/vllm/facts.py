@@ -17,7 +17,8 @@ SCOPE = Scope(
             # Scratch space, sized by serving limits.
             r"_mtp_hidden_buffer|_intermediate_hidden_states_buffer|candidate_block_buffer|_ds_buffers|pool_buffer",
             r"deepstack_input_embeds|per_layer_embeddings|per_layer_inputs|sparse_(bt|ctx)_buffer|hidden_states",
-            r"positions|max_(num_\w+|capture_size|tokens\w*|model_len|batch\w*)",
+            r"_multi_ctas_kv_counter_buffer|_nvfp4_fp8_out|_flag_buf|valid_counts|decode_requests|cache_lens",
+            r"topk_indices_buffer|positions|max_(num_\w+|capture_size|tokens\w*|model_len|batch\w*)",
             # The machinery of loading and compiling.
             r"weight_loader|_weight_loader|load_weights|_ckpt_modules|secondary_weights|_compiled\w*|compiled\w*",
         ]

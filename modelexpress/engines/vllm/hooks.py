@@ -5,14 +5,19 @@ vLLM tells a loader about sleep only from 0.35, and never about most reloads, so
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from modelexpress.engines.replica import guarded, log
+from modelexpress.engines.boundary import attempt
+from modelexpress.errors import ModelExpressError
+from modelexpress.peer.node import Node
 from modelexpress.peer.share import Share
+
+log = logging.getLogger(__name__)
 
 _WRAPPED = "_modelexpress_wrapped"
 
@@ -21,11 +26,27 @@ class Lifecycle:
     """Whether this worker's weights may be read. A rank has one, for its model and its draft together."""
 
     def __init__(self) -> None:
-        self.shares: list[Share] = []
+        self._shares: dict[Share, Node] = {}
+        self._asleep = False
+
+    def watch(self, config: Any, model: nn.Module, node: Node, share: Share) -> None:
+        try:
+            attempt(lambda: _install(config, model))
+            attempt(share.shard.weights.note_fragments)
+            self._shares[share] = node
+        except ModelExpressError as error:
+            log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, error)
+            node.drop(share)
+
+    def forget(self) -> None:
+        """Lets go of the weights, so that the process can free them and start another engine."""
+        while self._shares:
+            share, node = self._shares.popitem()
+            node.drop(share)
         self._asleep = False
 
     def withdraw(self) -> None:
-        for share in self.shares:
+        for share in self._shares:
             share.withdraw()
 
     def sleep(self) -> None:
@@ -39,10 +60,11 @@ class Lifecycle:
 
     def check(self, after: str) -> None:
         """The digests decide. That covers a deep sleep, a partial reload and a reload of other weights alike."""
-        for share in [] if self._asleep else self.shares:
-            _, problem = guarded(functools.partial(share.offer_if_intact, after))
-            if problem:
-                log.warning("not sharing %s: %s", share.shard, problem)
+        for share in [] if self._asleep else self._shares:
+            try:
+                attempt(functools.partial(share.offer_if_intact, after))
+            except ModelExpressError as error:
+                log.warning("not sharing %s: %s", share.shard, error)
                 share.withdraw()
 
 
@@ -74,12 +96,11 @@ WORKER_HOOKS: dict[str, tuple[_Hook | None, _Hook | None]] = {
     "checkpoint_prepare": (_withdraw, None),
     "checkpoint_restore": (None, lambda arguments: lifecycle.check("a process checkpoint")),
     "compile_or_warm_up_model": (None, lambda arguments: lifecycle.check("warm-up")),
-    "shutdown": (_withdraw, None),
+    "shutdown": (lambda arguments: lifecycle.forget(), None),
 }
 
 
-def watch(config: Any, model: nn.Module, share: Share) -> None:
-    lifecycle.shares.append(share)
+def _install(config: Any, model: nn.Module) -> None:
     worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     for name, (before, after) in WORKER_HOOKS.items():
         setattr(worker_class, name, _wrap(getattr(worker_class, name), before, after))

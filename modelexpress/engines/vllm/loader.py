@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelLoader
 
-from modelexpress.engines import replica
 from modelexpress.engines.vllm.adapter import VllmAdapter
-from modelexpress.engines.vllm.hooks import lifecycle, watch
+from modelexpress.engines.vllm.hooks import lifecycle
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.storage import Storage, apply_model_uri
+from modelexpress.peer.load import Load
 from modelexpress.settings import StorageSettings
 
 __all__ = ["MxModelLoader"]
@@ -26,13 +26,12 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         apply_model_uri(vllm_config, model_config, self._settings)
         storage = Storage(self.load_config, model_config, self._settings, vllm_config)
-        model, share = replica.start(VllmAdapter(vllm_config, model_config, prefix, storage))
-        if share:
-            _, problem = replica.guarded(lambda: watch(vllm_config, model, share))
-            if problem:
-                replica.log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, problem)
-                lifecycle.shares.remove(share)
-                share.withdraw()
+        adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
+        load = Load(adapter)
+        load.run()
+        model = adapter.finish()
+        if load.share:
+            lifecycle.watch(vllm_config, model, adapter.node, load.share)
         return model.eval()
 
     def download_model(self, model_config: Any) -> None:

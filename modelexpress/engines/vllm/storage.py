@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER, get_model_loader
+from vllm.transformers_utils.repo_utils import resolve_revision
 
 from modelexpress.errors import IdentityError, LoadError, SettingsError
 from modelexpress.identity import revision
@@ -44,8 +45,9 @@ class Storage:
         streamed = model_config.model_weights
         self.location: str = streamed or model_config.model
         self.format = settings.storage_format or ("runai_streamer" if streamed else "auto")
-        if self.format in _OURS:
-            raise SettingsError(f"MX_STORAGE_FORMAT={self.format} is invalid: name one of vLLM's own load formats")
+        formats = sorted(_LOAD_FORMAT_TO_MODEL_LOADER.keys() - _OURS)
+        if self.format not in formats:
+            raise SettingsError(f"MX_STORAGE_FORMAT={self.format} is invalid: name one of {', '.join(formats)}")
         if streamed and self.format not in _STREAMERS:
             raise SettingsError(
                 f"MX_STORAGE_FORMAT={self.format} would not read {streamed}. Unset it, or use one of {_STREAMERS}."
@@ -77,13 +79,23 @@ class Storage:
             raise IdentityError("dummy weights are never shared")
         if self.format not in _READ_THE_MODEL_PATH and not self._override:
             raise IdentityError(f"we cannot tell what the {self.format} loader reads. Set MX_MODEL_REVISION.")
-        # vLLM's revision equals the branch name, and carries the commit that it resolved to.
         pinned = self._model_config.revision if self.location == self._model_config.model else None
-        commit = pinned.resolved if hasattr(pinned, "resolved") else pinned  # type: ignore[union-attr]
-        return revision.revision_of(self.location, override=self._override, commit=commit or "")
+        return revision.revision_of(self.location, override=self._override, commit=_commit(pinned))
+
+    def other_checkpoints(self, model: Any) -> dict[str, str]:
+        """Some models, such as Ultravox, also read checkpoints that only the built model names."""
+        facts = {}
+        for source in model.secondary_weights if hasattr(model, "secondary_weights") and not self._override else ():
+            if (location := source.model_or_path) != self._model_config.model:
+                commit = _commit(resolve_revision(location, source.revision))
+                facts[f"the checkpoint for {source.prefix or location}"] = revision.revision_of(location, commit=commit)
+        return facts
+
+    def has_weight_files(self) -> bool:
+        return self.format == "dummy" or not revision.has_only_a_seal(self.location)
 
     def require_weight_files(self, reason: str) -> None:
-        if self.format == "dummy" or not revision.has_only_a_seal(self.location):
+        if self.has_weight_files():
             return
         message = f"{self.location} has a seal but no weight files, and peers could not supply them: {reason}."
         if need := self._need_for_headers():
@@ -101,6 +113,11 @@ class Storage:
         if stated.get("tie_word_embeddings"):
             return "learn whether the head is really tied"
         return "" if _states_dtype(self.location) else "learn the dtype"
+
+
+def _commit(pinned: Any) -> str:
+    """vLLM's revision equals the branch name, and carries the commit that it resolved to."""
+    return str((pinned.resolved if hasattr(pinned, "resolved") else pinned) or "")
 
 
 def _states_dtype(folder: str) -> bool:

@@ -1,0 +1,61 @@
+"""One source and one target on this host, with nothing limiting the link."""
+
+import mmap
+from statistics import median
+
+import torch
+
+from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours, plain_socket, upstream
+from benchmarks.rows import at_least, at_most
+from modelexpress.transport.tcp import TcpLink
+from modelexpress.weights.memory import HostMemory
+
+GIB = 1 << 30
+REPEATS = 5
+
+
+def rate(times):
+    return GIB / median(times) / 1e9
+
+
+def move_nothing(worker):
+    """70 GB of untouched address space, a link that reports each piece at once, and a digest that reads nothing."""
+    memory = mmap.mmap(-1, 70 * 10**9, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    worker.weights = dict(
+        zip(map(str, range(1000)), torch.frombuffer(memory, dtype=torch.uint8).chunk(1000), strict=True)
+    )
+    HostMemory.digest = lambda self, piece: bytes(len(self.outgoing(piece)) and 16)
+    TcpLink.read = lambda self, lane, pieces, access: iter(pieces)
+
+
+def share_as_is(worker):
+    from tests.workers import IDENTITY
+
+    worker.peer.share(IDENTITY, rank=0, weights=worker.weights)
+
+
+def run():
+    pair = [LOOPBACK] * 2
+    others = (
+        f"gloo {rate([gloo(GIB, pair) for _ in range(3)]):.1f}, "
+        f"one socket {rate([plain_socket(GIB, pair) for _ in range(3)]):.1f}"
+    )
+    for transport, label, limit in [("tcp", "TCP", 4), ("nixl", "NIXL on one host", 1)]:
+        times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=transport == "tcp", repeats=3)
+        mine = rate([ours(GIB, [LOOPBACK], [LOOPBACK], transport=transport) for _ in range(REPEATS)])
+        beside = f"GB/s: ours {mine:.1f}, upstream {rate(times):.1f}" + (f", {others}" if transport == "tcp" else "")
+        yield at_least(f"1 GiB over {label}, speed against upstream", mine / rate(times), limit, beside)
+
+    with Fleet(GIB, transport="nixl") as fleet:
+        (source,), (target,) = fleet.sources([LOOPBACK]), fleet.workers([LOOPBACK])
+        target.load()
+        yield at_most(
+            "Idle source, % of a core", 100 * source.cpu_share_while_idle(10), 1, f"upstream {100 * their_idle:.0f}"
+        )
+
+    with Fleet(0, transport="tcp") as fleet:
+        source, target = fleet.workers(pair)
+        for worker in (source, target):
+            worker.run(move_nothing)
+        source.run(share_as_is)
+        yield at_least("Pull loop over a transport that moves nothing, GB/s", 70 / target.load(), 100)

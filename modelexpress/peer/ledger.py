@@ -1,0 +1,103 @@
+"""The pieces of one pull, shared by all the threads that read them."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from modelexpress.errors import SourceError
+from modelexpress.swarm.planner import Planner
+from modelexpress.weights.manifest import Manifest
+from modelexpress.weights.memory import Access
+from modelexpress.weights.weights import Weights
+from modelexpress.wire import peer_pb2
+
+# For each piece that is in place: its digest, and the worker and transport that it came by.
+Receipts = dict[int, tuple[bytes, str, str]]
+
+# A pace, or a hold on a slow upstream, ends with time and not with an event.
+_RECHECK_SECONDS = 0.05
+
+
+class Ledger:
+    def __init__(self, weights: Weights, manifest: Manifest, receipts: Receipts) -> None:
+        for piece in [piece for piece, receipt in receipts.items() if receipt[0] != manifest[piece]]:
+            del receipts[piece]
+        self._weights, self._manifest, self._receipts = weights, manifest, receipts
+        self._planner = Planner(manifest.count, sum(1 << piece for piece in receipts))
+        self._lock = threading.Lock()
+        self._work: dict[str, threading.Condition] = {}  # One for each upstream that may take pieces.
+        self._left = threading.Condition(self._lock)
+        self._joined: set[str] = set()
+        self._announce: Callable[[int], None] = lambda have: None
+        self.ended = threading.Event()
+        if self._planner.complete:
+            self.ended.set()
+
+    @property
+    def complete(self) -> bool:
+        return self._planner.complete
+
+    def is_starved(self) -> bool:
+        with self._lock:
+            return self._planner.starved
+
+    def weakest(self) -> str | None:
+        with self._lock:
+            return self._planner.weakest()
+
+    def announce_to(self, announce: Callable[[int], None]) -> None:
+        with self._lock:
+            self._announce = announce
+            announce(self._planner.have)
+
+    def join(self, name: str, lanes: int) -> None:
+        with self._lock:
+            self._planner.add(name, lanes)
+            self._joined.add(name)
+            if not self.ended.is_set():
+                self._work[name] = threading.Condition(self._lock)
+
+    def hear(self, name: str, news: peer_pb2.News) -> None:
+        has, pace = int.from_bytes(news.have, "little"), news.pace / self._weights.pieces.piece_size
+        with self._lock:
+            if name in self._work:
+                self._planner.update(name, has, news.seat, news.seats, pace)
+                self._work[name].notify()
+
+    def next_batch(self, name: str) -> list[int]:
+        """Waits for pieces to read. Empty once this upstream is to read no more."""
+        with self._lock:
+            while work := self._work.get(name):
+                if batch := self._planner.take(name, time.monotonic()):
+                    work.notify()  # There may be room for another lane.
+                    return batch
+                work.wait(_RECHECK_SECONDS)
+            return []
+
+    def verify(self, name: str, transport: str, piece: int, access: Access) -> None:
+        if (digest := access.digest(piece)) != self._manifest[piece]:
+            raise SourceError(f"piece {piece} failed its digest check, in {self._weights.names_in(piece)}")
+        with self._lock:
+            self._receipts[piece] = digest, name, transport
+            self._planner.verified(name, piece, time.monotonic())
+            self._announce(self._planner.have)
+            if self._planner.complete:
+                self.ended.set()
+
+    def stop(self, name: str) -> None:
+        with self._lock:
+            if work := self._work.pop(name, None):
+                work.notify_all()
+
+    def leave(self, name: str) -> None:
+        """Gives the upstream's unfinished pieces to the others. Its reads must have been fenced."""
+        with self._lock:
+            self._planner.remove(name)
+            self._joined.remove(name)
+            self._left.notify_all()
+            for work in self._work.values():
+                work.notify()
+
+    def wait_until_fenced(self) -> None:
+        with self._lock:
+            self._left.wait_for(lambda: not self._joined)

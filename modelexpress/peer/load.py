@@ -1,0 +1,259 @@
+"""One rank's load, with or without an engine: find, build, pull, or wait for a turn at storage."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from modelexpress.errors import LoadError, ModelExpressError, NoSourceError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer.find import Finder
+from modelexpress.peer.ledger import Receipts
+from modelexpress.peer.node import Node
+from modelexpress.peer.pull import Pull
+from modelexpress.peer.report import LoadReport, log_load
+from modelexpress.peer.share import Shard, Share
+from modelexpress.peer.source import Source
+from modelexpress.peer.turn import Turn
+from modelexpress.peer.vote import Ballot, Verdict
+from modelexpress.weights.manifest import Manifest
+from modelexpress.weights.weights import Weights
+from modelexpress.wire import peer_pb2
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MOST_ROUNDS = 4
+
+
+class Target(Protocol):
+    """The model that a load fills."""
+
+    can_read_storage: bool
+    is_leader: bool  # One rank of the replica speaks for it.
+
+    def vote(self, ballot: Ballot) -> Ballot: ...
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        """Runs a step that may fail only with one of our errors."""
+
+    def identify(self) -> tuple[Node, SourceIdentity, int]:
+        """Raises if peers are off, or if these weights cannot be named or must not be shared."""
+
+    def claim_scope(self) -> str:
+        """Replicas with equal ids and scopes wait for each other."""
+
+    def prepare(self, hints: Mapping[str, str]) -> Weights:
+        """The memory to fill, built as the source with these hints built its own."""
+
+    def adopt(self) -> None:
+        """After a pull: rebuilds what cannot be sent, without rewriting any pulled byte."""
+
+    def discard(self) -> None:
+        """Undoes `prepare` and the pull, however far they got."""
+
+    def read_storage(self, reason: str, *, to_share: bool) -> None: ...
+
+    def discover_loaded(self) -> Weights: ...
+
+    def hints(self) -> Mapping[str, str]: ...
+
+    def describe(self) -> tuple[str, str]:
+        """The shard and the experts held, for people."""
+
+
+@dataclass
+class _Named:
+    node: Node
+    identity: SourceIdentity
+    rank: int
+    finder: Finder
+
+
+class Load:
+    def __init__(self, target: Target) -> None:
+        self.share: Share | None = None
+        self._target = target
+        self._named: _Named | None = None
+        self._weights: Weights | None = None
+        self._manifest: Manifest | None = None  # Set once all its pieces are in place.
+        self._receipts: Receipts = {}
+        self._pull_seconds = 0.0
+        self._claim: Turn | None = None
+
+    def run(self) -> LoadReport:
+        started = time.monotonic()
+        try:
+            try:
+                self._from_peers()
+                reason = ""
+            except LoadError as error:
+                reason = str(error)
+            # Outside the handler, whose traceback would keep the first model alive beside the second.
+            summary = self._from_storage(reason) if reason else self._share_pulled()
+        except BaseException:
+            self._give_up_pull()
+            self._release()
+            raise
+        named = self._named
+        log_load(named.identity.mx_source_id if named else "", named.rank if named else None, summary)
+        by_source: Counter[str] = Counter()
+        for piece, (_, worker_id, _) in self._receipts.items():
+            by_source[worker_id] += self._weights.pieces.size[piece] if self._weights else 0
+        return LoadReport(
+            origin="storage" if reason else "peer",
+            reason=reason,
+            seconds=time.monotonic() - started,
+            bytes_by_source=dict(by_source),
+            transport=summary.transport,
+        )
+
+    def _from_peers(self) -> None:
+        """Raises LoadError, on every rank at once, when storage is the way."""
+        named = self._agree(self._identify)
+        owner = self._target.vote(Ballot(Verdict.GO, f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")).text
+        turn = Turn(named.node.registry, named.node.settings, named.identity.mx_source_id, owner)
+        rounds = 0
+        while True:
+            try:
+                sources = self._agree(lambda: [] if self._manifest else named.finder.find())
+                if rounds == _MOST_ROUNDS:
+                    raise named.finder.nothing_left()
+                rounds += 1
+                self._release()
+                sources = self._agree(lambda: self._check_layouts(named, sources))  # noqa: B023
+                self._agree(lambda: self._pull(named, sources))  # noqa: B023
+                self._agree(self._adopt)
+                return
+            except NoSourceError as error:
+                reason = str(error)
+            # A source may have appeared just before the claim came free, so its holder has looked once more.
+            if self._claim:
+                raise LoadError(reason)
+            self._wait(turn, reason)
+
+    def _wait(self, turn: Turn, reason: str) -> None:
+        target = self._target
+        turn.scope = self._agree_on_text(target.claim_scope)
+        outcome = self._agree_on_text(lambda: turn.wait(can_load=target.can_read_storage) if target.is_leader else "")
+        if outcome == "ours":
+            self._claim = turn
+        elif outcome == "overdue":
+            raise LoadError(f"{reason}; the replica that is reading storage took longer than MX_WAIT_TIMEOUT")
+        elif outcome != "look":
+            raise LoadError(reason)
+
+    def _identify(self) -> _Named:
+        node, identity, rank = self._target.identify()
+        self._named = _Named(node, identity, rank, Finder(node.registry, identity, rank, node.settings))
+        return self._named
+
+    def _check_layouts(self, named: _Named, sources: list[Source]) -> list[Source]:
+        if self._manifest:
+            return []
+        self._weights = self._weights or self._target.prepare(sources[0].description.hints)
+        return named.finder.with_same_layout(sources, self._weights)
+
+    def _pull(self, named: _Named, sources: list[Source]) -> None:
+        """Two storage loads may differ in padding, so one pull combines only sources of one manifest."""
+        node, started = named.node, time.monotonic()
+        for manifest_id, first in {source.manifest.id: source for source in sources}.items():
+            if self._manifest or not self._weights:
+                break
+            shard = Shard(named.identity, named.rank, self._weights, first.manifest, dict(first.description.hints))
+            known = [source for source in sources if source.manifest.id == manifest_id]
+            pull = Pull(shard, known, self._receipts, named.finder.failures, node.registry, node.settings)
+            complete, self.share = pull.run()
+            self._manifest = first.manifest if complete else None
+        self._pull_seconds += time.monotonic() - started
+        if not self._manifest:
+            raise named.finder.nothing_left() if named.finder.failures else NoSourceError("no source sent more pieces")
+
+    def _adopt(self) -> None:
+        for write in self._weights.scalar_writes(self._manifest) if self._weights and self._manifest else ():
+            write()
+        self._target.adopt()
+
+    def _share_pulled(self) -> peer_pb2.Summary:
+        transports = sorted({transport for _, _, transport in self._receipts.values()})
+        summary = peer_pb2.Summary(origin="peer", transport="+".join(transports), seconds=self._pull_seconds)
+        self._publish(summary)
+        return summary
+
+    def _from_storage(self, reason: str) -> peer_pb2.Summary:
+        with self._claim.renewing() if self._claim else contextlib.nullcontext():
+            self._give_up_pull()
+            started = time.monotonic()
+            self._target.read_storage(reason, to_share=self._named is not None)
+            summary = peer_pb2.Summary(origin="storage", reason=reason, seconds=time.monotonic() - started)
+            self._publish(summary)
+        if self._claim:
+            # Waiters need every rank, so the claim ends only when all have published.
+            outcome = self._target.vote(Ballot(Verdict.GO if self.share else Verdict.STOP))
+            self._release(abandon=outcome.verdict != Verdict.GO)
+        return summary
+
+    def _give_up_pull(self) -> None:
+        if self.share:
+            self.share.withdraw()
+        self.share = self._weights = self._manifest = None
+        self._receipts.clear()
+        self._target.discard()
+
+    def _publish(self, summary: peer_pb2.Summary) -> None:
+        def publish() -> None:
+            summary.shard, summary.experts = self._target.describe()
+            if named := self._named:
+                weights = self._weights or self._target.discover_loaded()
+                summary.bytes = weights.pieces.nbytes
+                if not self.share:
+                    manifest = self._manifest or weights.take_manifest()
+                    self.share = named.node.open(
+                        Shard(named.identity, named.rank, weights, manifest, self._target.hints())
+                    )
+                named.node.publish(self.share, summary)
+
+        try:
+            self._target.attempt(publish)
+        except ModelExpressError as error:
+            if self.share:
+                self.share.withdraw()
+            self.share = None
+            if self._named:
+                log.warning("the weights are loaded but not shared: %s", error)
+
+    def _release(self, *, abandon: bool = False) -> None:
+        claim, self._claim = self._claim, None
+        if claim and self._target.is_leader:
+            claim.release(abandon=abandon)
+
+    def _agree(self, step: Callable[[], T]) -> T:
+        """Runs a step, then raises on every rank if it failed on any."""
+        results, own = self._try(step)
+        self._raise_unless_go(own, self._target.vote(own))
+        return results[0]
+
+    def _agree_on_text(self, step: Callable[[], str]) -> str:
+        results, own = self._try(step)
+        outcome = self._target.vote(Ballot(Verdict.GO, results[0]) if results else own)
+        self._raise_unless_go(own, outcome)
+        return outcome.text
+
+    def _try(self, step: Callable[[], T]) -> tuple[list[T], Ballot]:
+        try:
+            return [self._target.attempt(step)], Ballot(Verdict.GO)
+        except ModelExpressError as error:
+            return [], Ballot(Verdict.NO_SOURCE if isinstance(error, NoSourceError) else Verdict.STOP, str(error))
+
+    @staticmethod
+    def _raise_unless_go(own: Ballot, outcome: Ballot) -> None:
+        if outcome.verdict != Verdict.GO:
+            others = f"another rank of this replica cannot load from peers: {outcome.text}"
+            reason = own.text if own.verdict == outcome.verdict else others
+            raise NoSourceError(reason) if outcome.verdict == Verdict.NO_SOURCE else LoadError(reason)

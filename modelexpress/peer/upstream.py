@@ -1,0 +1,82 @@
+"""Reads from one worker until it fails or is no longer needed."""
+
+import contextlib
+import logging
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+
+from modelexpress.errors import ConnectionLostError, SourceError
+from modelexpress.peer.ledger import Ledger
+from modelexpress.peer.source import Worker
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.transport.choice import Dialer
+from modelexpress.transport.contract import Link
+from modelexpress.wire import peer_pb2
+
+log = logging.getLogger(__name__)
+
+
+class Upstream:
+    def __init__(self, worker: Worker, ledger: Ledger, dialer: Dialer) -> None:
+        self._worker, self._ledger, self._dialer = worker, ledger, dialer
+        self._name = worker.worker_id
+        self._transport = ""
+        self._stopping = False
+        self._wake: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()
+        self.done = DaemonExecutor().submit(self._run)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.put(None)
+
+    def _run(self) -> None:
+        """A dropped connection gets a second try. So does NIXL under `auto`: two NICs need not share a fabric."""
+        try:
+            self._read(avoid_nixl=False)
+        except SourceError as first:
+            has_other_path = self._transport == "nixl" and self._dialer.settings.transport == "auto"
+            if self._stopping or not (has_other_path or isinstance(first, ConnectionLostError)):
+                raise
+            log.debug("trying %s again: %s", self._worker, first)
+            self._read(avoid_nixl=has_other_path)
+
+    def _read(self, avoid_nixl: bool) -> None:
+        # Its own queue, so that the threads of a first try cannot end the second.
+        self._wake = queue.SimpleQueue()
+        wake = self._wake
+        if self._stopping:
+            return
+
+        def start(job: Callable[..., None], *args: object) -> Future[None]:
+            future = DaemonExecutor().submit(job, *args)
+            future.add_done_callback(wake.put)
+            return future
+
+        with self._worker.lease() as (grant, news), contextlib.ExitStack() as fence:
+            link = self._dialer.connect(self._worker.address.host, grant, avoid_nixl=avoid_nixl)
+            self._transport = link.transport
+            self._ledger.join(self._name, link.lanes)
+            lanes: list[Future[None]] = []
+            # These run from the last to the first, and all before the lease ends.
+            fence.callback(self._ledger.leave, self._name)
+            fence.callback(link.close)
+            fence.callback(wait, lanes)
+            fence.callback(link.abort)
+            fence.callback(self._ledger.stop, self._name)
+            start(self._listen, news)
+            lanes += [start(self._run_lane, link, lane) for lane in range(link.lanes)]
+            if ended := wake.get():
+                ended.result()
+
+    def _listen(self, news: Iterator[peer_pb2.News]) -> None:
+        for item in news:
+            self._ledger.hear(self._name, item)
+
+    def _run_lane(self, link: Link, lane: int) -> None:
+        pool, ledger = self._dialer.pool(link), self._ledger
+        self._dialer.weights.use_device()
+        while batch := ledger.next_batch(self._name):
+            with pool.borrow() as access:
+                for piece in link.read(lane, batch, access):
+                    ledger.verify(self._name, link.transport, piece, access(piece))

@@ -1,0 +1,33 @@
+"""How the ranks of a replica stay on one path."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_BALLOT_BYTES = 1024
+
+
+class Verdict(IntEnum):
+    GO = 0
+    NO_SOURCE = 1  # Another source might yet do.
+    STOP = 2
+
+
+class Ballot(NamedTuple):
+    verdict: Verdict
+    text: str = ""
+
+
+def vote(groups: Sequence[dist.ProcessGroup], ballot: Ballot) -> Ballot:
+    """Every rank gets the gravest ballot, and of those the greatest text. The groups must connect all ranks."""
+    for group in groups:
+        data = (bytes([ballot.verdict]) + ballot.text.encode(errors="replace"))[:_BALLOT_BYTES]
+        ours = torch.frombuffer(bytearray(data.ljust(_BALLOT_BYTES, b"\0")), dtype=torch.uint8)
+        everyones = [torch.empty_like(ours) for _ in range(group.size())]
+        dist.all_gather(everyones, ours, group=group)
+        winner = max(other.numpy().tobytes() for other in everyones)
+        ballot = Ballot(Verdict(winner[0]), winner[1:].rstrip(b"\0").decode(errors="ignore"))
+    return ballot

@@ -1,0 +1,41 @@
+"""The right of one replica to read storage while the others wait for it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+RENEW_SECONDS = 1
+LEASE_SECONDS = 5
+_ABANDONED_SECONDS = 60
+
+
+class Answer(NamedTuple):
+    holder: str
+    released: bool = False
+
+
+@dataclass
+class Claim:
+    owner: str = ""
+    expires: float = 0
+    released: bool = False
+    abandoned_until: float = 0
+
+    def ask(self, owner: str, waiting_for: str, now: float, *, take: bool) -> Answer:
+        if waiting_for and not self.owner:
+            # The registry has restarted. The holder gets time to say that it is still at work.
+            self.owner, self.expires = waiting_for, now + LEASE_SECONDS
+        if self.released and waiting_for == self.owner:
+            return Answer("", released=True)
+        if now < self.abandoned_until:
+            return Answer("")
+        if take and (now >= self.expires or owner == self.owner):
+            self.owner, self.expires, self.released = owner, now + LEASE_SECONDS, False
+        return Answer(self.owner if now < self.expires else "")
+
+    def release(self, owner: str, now: float, *, abandon: bool) -> None:
+        if owner == self.owner:
+            self.expires, self.released = now, True
+            self.abandoned_until = now + _ABANDONED_SECONDS if abandon else 0
+
+    def is_forgettable(self, now: float) -> bool:
+        return now > self.expires + _ABANDONED_SECONDS

@@ -1,0 +1,163 @@
+"""Decides which pieces one target asks of which upstream. A set of pieces is the bits of an integer."""
+
+import random
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+# An upstream's window covers this much of its time, which hides the gap between requests.
+_WINDOW_SECONDS = 0.01
+# The most that may be in flight, as a part of all pieces. Among relays it is small, because a piece
+# cannot travel on until it has arrived, and that wait is paid at every hop.
+_MOST_IN_FLIGHT_ALONE, _MOST_IN_FLIGHT_AMONG_RELAYS = 1 / 16, 1 / 512
+_MEMORY = 0.9  # How much of a rate's history survives each piece.
+_PACE_SLACK_SECONDS = 0.1
+_FAIR_TRIAL = 8  # The pieces that upstreams must average before one is judged.
+
+
+@dataclass(slots=True)
+class _Upstream:
+    lanes: int
+    has: int = 0
+    seat: int = 0
+    seats: int = 1
+    in_flight: int = 0
+    pace: float = 0  # The pieces a second that it allows, or 0 for any number.
+    not_before: float = 0
+    busy_since: float = 0
+    recent_pieces: float = 0
+    recent_seconds: float = 0
+    rate: float = 0  # Pieces a second while it had work, or 0 if it has not delivered yet.
+    delivered: int = 0  # Since `weakest` last looked.
+    judged: bool = False
+
+
+class Planner:
+    """No piece is ever in flight twice, since both reads would write to live memory."""
+
+    def __init__(self, count: int, have: int = 0, seed: int | None = None) -> None:
+        self.count = count
+        self.have = have
+        self._all = (1 << count) - 1
+        self._unclaimed = self._all & ~have
+        self._upstreams: dict[str, _Upstream] = {}
+        self._random = random.Random(seed)
+
+    @property
+    def complete(self) -> bool:
+        return self.have == self._all
+
+    @property
+    def starved(self) -> bool:
+        """Nothing is on its way, and no upstream has a piece that we lack."""
+        return not any(up.in_flight or up.has & self._unclaimed for up in self._upstreams.values())
+
+    def add(self, name: str, lanes: int) -> None:
+        self._upstreams[name] = _Upstream(lanes)
+
+    def update(self, name: str, has: int, seat: int = 0, seats: int = 1, pace: float = 0) -> None:
+        """We are number `seat` of the upstream's `seats` readers."""
+        up = self._upstreams[name]
+        up.has, up.seat, up.seats, up.pace = has & self._all, seat, seats, pace
+
+    def remove(self, name: str) -> None:
+        """Frees the upstream's unfinished pieces for others, so fence its reads first."""
+        self._unclaimed |= self._upstreams.pop(name).in_flight
+
+    def take(self, name: str, now: float) -> list[int]:
+        """The next pieces for one lane to read. Empty if there is nothing for it now."""
+        up = self._upstreams[name]
+        wanted = up.has & self._unclaimed
+        if not wanted or now < up.not_before:
+            return []
+        among_relays = total_rate = 0.0
+        at_relays = at_faster = 0
+        for other in self._upstreams.values():
+            total_rate += other.rate
+            among_relays = among_relays or other.has != self._all
+            if other is not up:
+                at_relays |= other.has if other.has != self._all else 0
+                at_faster |= other.has if other.rate > 2 * up.rate else 0
+
+        most = self.count * (_MOST_IN_FLIGHT_AMONG_RELAYS if among_relays else _MOST_IN_FLIGHT_ALONE)
+        share = up.rate / total_rate if up.rate else 0
+        window = int(min(min(up.rate, up.pace or up.rate) * _WINDOW_SECONDS, most * share) + 1.5)
+        room = min(window - up.in_flight.bit_count(), -(-window // up.lanes))
+        if room <= 0:
+            return []
+        # Near the end, a piece given to a slow upstream would arrive after all the rest.
+        if up.rate and self._unclaimed.bit_count() * share < window:
+            wanted &= ~at_faster
+        rare = wanted & ~at_relays
+        ours = self._unsent(rare, up, room) if up.has == self._all else []
+        return self._claim(up, ours or self._at_random(rare or wanted, room), now)
+
+    def _unsent(self, rare: int, up: _Upstream, count: int) -> list[int]:
+        """A lone source should send each piece once. Each of its readers works up through a stripe of its own,
+        then helps with the stripe that is furthest behind, from the far end."""
+        stripes, spaced = _stripes(self.count, up.seats)
+        if own := rare & stripes[up.seat]:
+            return _lowest(own, count)
+        behind = max((rare & spaced << up.seat & stripe for stripe in stripes), key=int.bit_count)
+        pieces: list[int] = []
+        while behind and len(pieces) < count:
+            pieces.append(behind.bit_length() - 1)
+            behind ^= 1 << pieces[-1]
+        return pieces
+
+    def _at_random(self, choices: int, count: int) -> list[int]:
+        """A run from a uniformly chosen piece. Targets that chose alike would have nothing to give each other."""
+        if not choices:
+            return []
+        wanted = self._random.randint(1, choices.bit_count())
+        at = bisect_left(range(self.count + 1), True, key=lambda shift: (choices >> shift).bit_count() < wanted) - 1
+        return [at + piece for piece in _lowest(choices >> at, count)]
+
+    def _claim(self, up: _Upstream, pieces: list[int], now: float) -> list[int]:
+        claimed = sum(1 << piece for piece in pieces)
+        if not up.in_flight:
+            up.busy_since = now
+        up.in_flight |= claimed
+        self._unclaimed ^= claimed
+        if up.pace:
+            up.not_before = max(up.not_before, now - _PACE_SLACK_SECONDS) + len(pieces) / up.pace
+        return pieces
+
+    def verified(self, name: str, piece: int, now: float) -> None:
+        up, bit = self._upstreams[name], 1 << piece
+        self.have |= bit
+        up.in_flight ^= bit
+        up.delivered += 1
+        up.recent_pieces = up.recent_pieces * _MEMORY + 1
+        up.recent_seconds = up.recent_seconds * _MEMORY + now - up.busy_since
+        up.busy_since, up.rate = now, up.recent_pieces / max(up.recent_seconds, 1e-9)
+
+    def weakest(self) -> str | None:
+        """The upstream to trade for another: one that gave far less than the rest since the last call."""
+        if (
+            sum(up.delivered for up in self._upstreams.values()) < _FAIR_TRIAL * len(self._upstreams)
+            and not self.starved
+        ):
+            return None
+        judged = {name: up.delivered for name, up in self._upstreams.items() if up.judged}
+        for up in self._upstreams.values():
+            up.delivered, up.judged = 0, True
+        name = min(judged, key=judged.__getitem__, default=None)
+        return name if name and judged[name] * 3 * len(judged) <= sum(judged.values()) else None
+
+
+def _lowest(choices: int, count: int) -> list[int]:
+    pieces: list[int] = []
+    while choices and len(pieces) < count:
+        bit = choices & -choices
+        pieces.append(bit.bit_length() - 1)
+        choices ^= bit
+    return pieces
+
+
+@lru_cache(maxsize=64)
+def _stripes(count: int, seats: int) -> tuple[list[int], int]:
+    """A run of pieces for each seat, and the set of every `seats`-th piece."""
+    edges = [1 << count * seat // seats for seat in range(seats + 1)]
+    return [high - low for low, high in pairwise(edges)], sum(1 << piece for piece in range(0, count, seats))
