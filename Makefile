@@ -15,11 +15,12 @@ setup: .venv/.ready
 demo: $(DEMO_ENV)/.ready
 	ci/demo.sh $(DEMO_ENV) $(GPUS) $(MODEL) $(ARGS)
 
-test: setup .build/upstream/.ready test-official
-	.venv/bin/pytest
+test: test-quick test-official
+	.venv/bin/pytest tests/vllm tests/test_install.py
 
+# These mostly wait on other processes, so a few can run at once.
 test-quick: setup .build/upstream/.ready
-	.venv/bin/pytest -m "not vllm and not install"
+	.venv/bin/pytest -n 3 --ignore tests/vllm --ignore tests/test_install.py
 
 test-official: .build/official/.ready
 	.build/official/bin/pytest tests/vllm -m "not generates"

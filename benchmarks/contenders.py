@@ -1,6 +1,7 @@
 """What the benchmarks time: this package, upstream's transfer code, a gloo broadcast and a plain socket."""
 
 import contextlib
+import gc
 import os
 import pickle
 import socket
@@ -28,7 +29,7 @@ class Ours:
         enter(namespace)
         self.peer = mx.Peer(mx.Settings(**settings))
         self.weights = {f"t{n}": torch.zeros(nbytes // count, dtype=torch.uint8) for n in range(count)}
-        self.peer._node._warming.result()  # Upstream's start-up is not timed either.
+        gc.collect()  # Takes the page faults that a forked child would otherwise meet while it is timed.
 
     def share(self):
         for tensor in self.weights.values():

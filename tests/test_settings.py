@@ -23,12 +23,21 @@ from tests.processes import ROOT, run_command
         ("MX_TRANSFER_TIMEOUT", "nan"),
         ("MX_HEARTBEAT_INTERVAL_SECS", "soon"),
         ("MX_NIXL_BACKEND", "GDS"),
+        ("MX_MAX_UPLOAD_RATE", "10Gb/s"),
+        ("MX_MAX_UPLOAD_RATE", "-1"),
+        ("MX_TOPOLOGY", "rack"),
+        ("MX_RDMA_NIC_PIN", "mlx5_0;mlx5_1"),
     ],
 )
 def test_an_invalid_setting_is_named_with_its_value(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(SettingsError, match=f"{name}='{value}' is invalid"):
         mx.Peer()
+
+
+@pytest.mark.parametrize("text", ["1250000000", "1.25GB/s", "1250 MB", "10Gbit/s"])
+def test_rates(text):
+    assert mx.Settings(max_upload_rate=text).max_upload_rate == 1_250_000_000
 
 
 def test_an_invalid_token_is_not_repeated(monkeypatch):

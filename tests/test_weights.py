@@ -142,6 +142,23 @@ def test_a_kernels_own_set_up_must_match_and_is_not_copied():
     assert load(64).first_difference(load(128)) == "kernel.value is 64 here and 128 there"
 
 
+def test_a_flag_that_shadows_its_classs_default_is_copied():
+    class Draft(nn.Module):
+        has_own_head = False
+
+    source, target = Draft(), Draft()
+    source.has_own_head = True
+    transfer(discover(source), discover(target))
+    assert target.has_own_head and not Draft.has_own_head
+
+
+def test_what_a_state_dict_holds_is_never_left_out_for_its_name():
+    model = module(col_ptr=torch.zeros(1))
+    for name in ("row_ptr", "workspace", "kv_cache"):
+        model.register_buffer(name, torch.zeros(1))
+    assert discover(model).layout.names == ["col_ptr", "kv_cache", "row_ptr", "workspace"]
+
+
 def test_a_scalar_with_no_place_here_is_refused():
     manifest = discover(module(scales=[0.5, 0.25])).take_manifest()
     with pytest.raises(SourceError, match=r"scales\[1\]"):
@@ -230,6 +247,16 @@ def test_many_tensors_of_one_allocation_share_pieces_and_one_registration():
     ((address, size),) = weights.regions[0].allocations()
     assert len(weights.pieces) == 4
     assert address <= arena.data_ptr() and size <= arena.numel() + mmap.PAGESIZE
+
+
+@pytest.mark.parametrize("memory", [HostMemory, DeviceMemory])
+def test_noted_fragments_tell_apart_the_tensors_of_one_piece(memory):
+    tensors = {name: torch.zeros(8) for name in "abc"}
+    weights = Weights(tensors, {}, host=memory)
+    manifest = weights.take_manifest()
+    weights.note_fragments()
+    tensors["b"][5] = 1
+    assert weights.changed_since(manifest) == "b"
 
 
 def test_a_change_names_the_tensor_and_freed_memory_is_not_read():

@@ -2,11 +2,9 @@
 
 import multiprocessing.util
 import threading
-from concurrent.futures import wait
 
 from modelexpress.errors import SettingsError
 from modelexpress.peer.share import Shard, Share
-from modelexpress.peer.threads import DaemonExecutor
 from modelexpress.registry.client import Connection
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.choice import warm_up
@@ -24,7 +22,7 @@ class Node:
         self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
         self.shares: list[Share] = []
         self._lock = threading.Lock()
-        self._warming = DaemonExecutor().submit(warm_up, settings)
+        warm_up(settings)
         # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
@@ -44,5 +42,4 @@ class Node:
     def _close(self) -> None:
         for share in self.shares:
             self.drop(share)
-        wait([self._warming])
         self.registry.close()

@@ -84,8 +84,9 @@ class Peer:
 
 
 def _discover(model: Model) -> Weights:
-    require_memory(model)
-    return discover(model)
+    weights = discover(model)
+    require_memory(model, weights)
+    return weights
 
 
 class _InPlace:

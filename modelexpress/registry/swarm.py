@@ -49,5 +49,5 @@ class SwarmService:
             if action in (request.RELEASE, request.ABANDON):
                 claim.release(request.owner, now, abandon=action == request.ABANDON)
                 return pb.ClaimResponse()
-            answer = claim.ask(request.owner, request.waiting_for, now, take=action == request.TAKE)
-        return pb.ClaimResponse(holder=answer.holder, released=answer.released)
+            holder = claim.ask(request.owner, request.waiting_for, now, take=action == request.TAKE)
+        return pb.ClaimResponse(holder=holder)

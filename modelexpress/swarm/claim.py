@@ -1,16 +1,10 @@
 """The right of one replica to read storage while the others wait for it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 RENEW_SECONDS = 1
 LEASE_SECONDS = 5
 _ABANDONED_SECONDS = 60
-
-
-class Answer(NamedTuple):
-    holder: str
-    released: bool = False
 
 
 @dataclass
@@ -20,17 +14,17 @@ class Claim:
     released: bool = False
     abandoned_until: float = 0
 
-    def ask(self, owner: str, waiting_for: str, now: float, *, take: bool) -> Answer:
+    def ask(self, owner: str, waiting_for: str, now: float, *, take: bool) -> str:
+        """The holder, if there is one."""
         if waiting_for and not self.owner:
             # The registry has restarted. The holder gets time to say that it is still at work.
             self.owner, self.expires = waiting_for, now + LEASE_SECONDS
-        if self.released and waiting_for == self.owner:
-            return Answer("", released=True)
-        if now < self.abandoned_until:
-            return Answer("")
+        # A waiter is not handed a claim that ended well: there is a source to pull from now.
+        if now < self.abandoned_until or (self.released and waiting_for == self.owner):
+            return ""
         if take and (now >= self.expires or owner == self.owner):
             self.owner, self.expires, self.released = owner, now + LEASE_SECONDS, False
-        return Answer(self.owner if now < self.expires else "")
+        return self.owner if now < self.expires else ""
 
     def release(self, owner: str, now: float, *, abandon: bool) -> None:
         if owner == self.owner:

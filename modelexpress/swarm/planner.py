@@ -10,7 +10,7 @@ from itertools import pairwise
 _WINDOW_SECONDS = 0.01
 # The most that may be in flight, as a part of all pieces. Among relays it is small, because a piece
 # cannot travel on until it has arrived, and that wait is paid at every hop.
-_MOST_IN_FLIGHT_ALONE, _MOST_IN_FLIGHT_AMONG_RELAYS = 1 / 16, 1 / 512
+_MOST_IN_FLIGHT_ALONE, _MOST_IN_FLIGHT_AMONG_RELAYS = 1 / 128, 1 / 512
 _MEMORY = 0.9  # How much of a rate's history survives each piece.
 _PACE_SLACK_SECONDS = 0.1
 _FAIR_TRIAL = 8  # The pieces that upstreams must average before one is judged.

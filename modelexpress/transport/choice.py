@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 @cache
 def warm_up(settings: Settings) -> None:
-    """A process's first NIXL agent takes almost half a second, which can pass while the model is built."""
+    """Makes a process's first NIXL agent before any thread of ours runs. UCX then patches the C library's memory
+    calls, which can crash a thread that is inside one."""
     if settings.transport != "tcp":
         with contextlib.suppress(TransportError):
             Agent(Weights({}, {}), settings, serving=False).close()

@@ -6,6 +6,7 @@ little-endian uint32, and the reply is those pieces' bytes in order. Readers nev
 
 import contextlib
 import logging
+import os
 import secrets
 import socket
 import struct
@@ -131,7 +132,7 @@ class TcpExporter:
 
 class TcpLink:
     transport = "tcp"
-    lanes = _LANES
+    lanes = _LANES if len(os.sched_getaffinity(0)) >= _LANES else 2
     staged = True
 
     def __init__(self, host: str, offer: peer_pb2.TcpOffer, stall: float) -> None:
@@ -175,6 +176,10 @@ def _prepare(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # BBR paces with timers, which costs a third of the throughput on a short, fast path.
+    if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
 
 
 def _shut(sockets: Sequence[socket.socket]) -> None:
@@ -199,7 +204,7 @@ def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], st
     at, moved_at = 0, time.monotonic()
     while at < len(buffers):
         try:
-            moved = call(buffers[at : at + _IOV_MAX])
+            moved = call(part := buffers[at : at + _IOV_MAX])
         except BlockingIOError:
             if time.monotonic() - moved_at > stall:
                 raise TimeoutError(f"no data moved for {stall:g} s") from None
@@ -207,6 +212,8 @@ def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], st
         if not moved:
             raise ConnectionError("the connection was closed")
         moved_at = time.monotonic()
+        if moved == sum(map(len, part)):
+            at, moved = at + len(part), 0
         while moved and moved >= len(buffers[at]):
             moved -= len(buffers[at])
             at += 1

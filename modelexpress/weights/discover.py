@@ -1,6 +1,8 @@
 """Decides what a model's weights are."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -24,16 +26,34 @@ def discover(
     facts: Mapping[str, str] | None = None,
 ) -> Weights:
     """Without a baseline, every number and flag counts as state. `facts` join the layout."""
-    check_model(model)
-    if not isinstance(model, nn.Module):
-        tensors: dict[str, torch.Tensor] = {}
-        for name, tensor in model.items():
-            if type(tensor) is torch.Tensor:
-                tensors[name] = tensor
-            else:
-                add_tensor(tensors, name, tensor)
-        return Weights(tensors, facts or {})
+    with _collector_paused():
+        return (
+            _from_module(model, scope, baseline, facts or {}) if isinstance(model, nn.Module) else _from_mapping(model)
+        )
 
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Discovery makes objects for each tensor and no garbage, yet would set off several full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _from_mapping(model: Mapping[str, torch.Tensor]) -> Weights:
+    if set(map(type, model.values())) <= {torch.Tensor, nn.Parameter}:
+        return Weights(model, {})
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in model.items():
+        add_tensor(tensors, name, tensor)
+    return Weights(tensors, {})
+
+
+def _from_module(model: nn.Module, scope: Scope, baseline: Baseline | None, facts: Mapping[str, str]) -> Weights:
     survey = Survey(model, scope)
     is_address = _address_test(survey)
     tensors = {
@@ -43,7 +63,7 @@ def discover(
     }
     scalars = Scalars(survey, baseline, is_address)
     derived = frozenset(tensors.keys() - survey.checkpointed)
-    return Weights(tensors, {**scalars.facts, **survey.classes, **(facts or {})}, scalars, derived)
+    return Weights(tensors, {**scalars.facts, **survey.classes, **facts}, scalars, derived)
 
 
 def check_model(model: object) -> None:
@@ -51,13 +71,16 @@ def check_model(model: object) -> None:
         return
     if not isinstance(model, Mapping):
         raise SettingsError(f"weights must be an nn.Module or a mapping of names to tensors, not {type(model)}")
-    for name, tensor in model.items():
+    plain = set(map(type, model)) <= {str} and set(map(type, model.values())) <= {torch.Tensor, nn.Parameter}
+    for name, tensor in () if plain else model.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise SettingsError(f"weights must map names to tensors, but {name!r} maps to {type(tensor)}")
 
 
-def require_memory(model: Model) -> None:
+def require_memory(model: Model, weights: Weights) -> None:
     """A model left on the meta device has a layout but no bytes, so a pull would succeed and fill nothing."""
+    if not any(form.endswith("on meta") for form in weights.layout.forms):
+        return
     for name, tensor in model.named_parameters() if isinstance(model, nn.Module) else model.items():
         if tensor.is_meta:
             raise WeightsError(f"{name} is on the meta device. Give it memory first, for example with to_empty().")

@@ -24,7 +24,8 @@ class Pieces:
             [at for low, high in pairwise(edges) for at in range(low, high, self.piece_size)],
             np.int64,
         )
-        cuts = np.union1d(span_starts, piece_starts)
+        cuts = np.sort(np.concatenate([span_starts, piece_starts]), kind="stable")
+        cuts = cuts[np.diff(cuts, prepend=-1) > 0]
 
         self.span: Ints = np.searchsorted(span_starts, cuts, side="right") - 1
         self.offset: Ints = cuts - span_starts[self.span]

@@ -204,17 +204,13 @@ class ClaimResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOLDER_FIELD_NUMBER: builtins.int
-    RELEASED_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """Empty if there is none."""
-    released: builtins.bool
-    """The holder that the caller waited for has ended its claim."""
     def __init__(
         self,
         *,
         holder: builtins.str = ...,
-        released: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holder", b"holder", "released", b"released"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["holder", b"holder"]) -> None: ...
 
 global___ClaimResponse = ClaimResponse

@@ -58,7 +58,16 @@ def store_tied_head_twice(tensors, config):
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
 
 
+def as_eagle_draft(tensors, config):
+    for name in list(tensors):
+        tensor = tensors.pop(name)
+        if name not in ("model.norm.weight", "lm_head.weight", "model.layers.0.input_layernorm.weight"):
+            tensors[name.removeprefix("model.")] = tensor
+    tensors["fc.weight"] = (torch.randn(256, 512) / 10).bfloat16()
+
+
 KINDS = {
+    "eagle": ("LlamaConfig", {"num_hidden_layers": 1}, as_eagle_draft),
     "dense": ("LlamaConfig", {}, None),  # Its head is untied.
     "tied": ("LlamaConfig", {"tie_word_embeddings": True}, None),
     "falsely-tied": ("LlamaConfig", {}, claim_tied),

@@ -1,5 +1,6 @@
 """The test of record: a replica loaded from peers gives the logprobs of one that vLLM loaded by itself."""
 
+import gc
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.processes import RemoteError
 from tests.vllm.checkpoints import EXPERTS, sealed_and_weightless
+from tests.vllm.loading import listed
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates]
 
@@ -144,3 +146,35 @@ def test_a_weightless_target_with_no_source_says_what_is_missing(checkpoint, reg
     _, bare = sealed_and_weightless(checkpoint("tied"), tmp_path)
     with pytest.raises(RemoteError, match=r"a seal but no weight files.*no source has this id.*headers"):
         start(bare)
+
+
+def test_three_cold_replicas_read_storage_once(checkpoint, registry, start):
+    replicas = [start(checkpoint("moe"), wait=False, **TP2_EP) for _ in range(3)]
+    paths = sorted(origins(replica) for replica in replicas)
+    assert paths == [[["peer"]] * 2] * 2 + [[["storage"]] * 2]
+    assert replicas[0].answers() == replicas[1].answers() == replicas[2].answers()
+
+
+def has_own_embeddings(rank):
+    return rank.worker.model_runner.drafter.model.has_own_embed_tokens
+
+
+def test_an_eagle_draft_and_the_flags_that_its_loading_sets(checkpoint, registry, start):
+    draft = {"method": "eagle", "model": str(checkpoint("eagle")), "num_speculative_tokens": 2}
+    source, target = (start(checkpoint("dense"), speculative_config=draft) for _ in range(2))
+    assert origins(target) == [["peer", "peer"]], target.log()
+    assert target.run(has_own_embeddings) == [True] and target.answers() == source.answers()
+
+
+def shut_down_and_count_models(rank):
+    kind = type(rank.worker.get_model())
+    rank.llm.llm_engine.engine_core.shutdown()
+    del rank.llm, rank.worker
+    gc.unfreeze()
+    gc.collect()
+    return sum(type(item) is kind for item in gc.get_objects())
+
+
+def test_shutdown_withdraws_and_frees_the_model(checkpoint, registry, start):
+    assert start(checkpoint("dense")).run(shut_down_and_count_models) == [0]
+    assert not listed()

@@ -146,6 +146,12 @@ def test_the_revision_is_that_of_the_location_that_is_read(identity_of, checkpoi
         identity_of(checkpoint("dense"))
 
 
+def test_a_misspelt_storage_format_lists_the_real_ones(identity_of, checkpoint, monkeypatch):
+    monkeypatch.setenv("MX_STORAGE_FORMAT", "safetensor")
+    with pytest.raises(SettingsError, match=r"name one of .*safetensors"):
+        identity_of(checkpoint("dense"))
+
+
 @pytest.mark.parametrize(("name", "cause"), [("dummy", "never shared"), ("tensorizer", "Set MX_MODEL_REVISION")])
 def test_loaders_that_do_not_read_the_checkpoint(identity_of, checkpoint, monkeypatch, name, cause):
     monkeypatch.setenv("MX_STORAGE_FORMAT", name)

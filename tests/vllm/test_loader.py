@@ -81,6 +81,35 @@ def test_a_bug_of_ours_costs_a_rebuild_and_leaves_one_model(source, load, checkp
     assert target.outputs() == source.outputs() and target.run(live_models) == 1
 
 
+def test_a_model_built_for_torch_compile_matches_an_eager_one_and_can_be_rebuilt(source, load, checkpoint):
+    compiled = {"flags": ["--no-enforce-eager"], "env": {"TORCH_COMPILE_DISABLE": "0"}}
+    target, rebuilt = (load(checkpoint("dense"), before=before, **compiled) for before in (None, break_the_pull))
+    assert "origin=peer" in target.log()[-1] and "origin=storage" in rebuilt.log()[-1]
+    assert target.outputs() == rebuilt.outputs() == source.outputs() and rebuilt.run(live_models) == 1
+
+
+def name_a_second_checkpoint():
+    """As Ultravox does for its language model."""
+    from vllm.model_executor.model_loader import DefaultModelLoader
+
+    create_model = DefaultModelLoader.__base__.create_model
+
+    def create(*args, **kwargs):
+        model = create_model(*args, **kwargs)
+        model.secondary_weights = [DefaultModelLoader.Source(os.environ["SECOND"], revision=None)]
+        return model
+
+    DefaultModelLoader.__base__.create_model = create
+
+
+def test_a_second_checkpoint_that_the_model_reads_must_match_too(load, checkpoint, registry):
+    lines = [
+        load(checkpoint("dense"), before=name_a_second_checkpoint, env={"SECOND": str(checkpoint("dense", seed))}).log()
+        for seed in (2, 2, 3)
+    ]
+    assert "origin=peer" in lines[1][-1] and "its layout differs: the checkpoint for" in lines[2][-1]
+
+
 def edit_the_checkpoint_while_it_is_read():
     from vllm.model_executor.model_loader import DefaultModelLoader
 
