@@ -202,6 +202,8 @@ class Load:
     def _give_up_pull(self) -> None:
         if self.share:
             self.share.withdraw()
+        if self._weights:
+            self._weights.release()
         self.share = self._weights = self._manifest = None
         self._receipts.clear()
         self._target.discard()

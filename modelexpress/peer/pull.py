@@ -58,18 +58,18 @@ class Pull:
         """Whether every piece is in place, and if so the share that has been relaying them."""
         self._shard.weights.synchronize()
         relay = DaemonExecutor().submit(self._open_relay)
-        self._steering = DaemonExecutor().submit(self._steer, relay)
+        steering = DaemonExecutor().submit(self._steer, relay)
         try:
             if not self._ledger.ended.wait(self._settings.transfer_timeout):
                 raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={self._settings.transfer_timeout:g} s")
             if self._error and not self._ledger.complete:
                 raise self._error
         except BaseException:
-            self._close(relay, keep=False)
+            self._close(relay, steering, keep=False)
             raise
-        return self._close(relay, keep=True)
+        return self._close(relay, steering, keep=True)
 
-    def _close(self, relay: Future[Share | None], keep: bool) -> tuple[bool, Share | None]:
+    def _close(self, relay: Future[Share | None], steering: Future[None], keep: bool) -> tuple[bool, Share | None]:
         with self._lock:
             self._ledger.ended.set()
             for upstream in self._upstreams.values():
@@ -82,8 +82,8 @@ class Pull:
         if share and not complete:
             share.withdraw()
         # Our last word to the registry should come before the share's first heartbeat.
-        if wait([self._steering], _FAREWELL_SECONDS).done and not complete:
-            self._steering.result()
+        if wait([steering], _FAREWELL_SECONDS).done and not complete:
+            steering.result()
         return complete, share if complete else None
 
     def _open_relay(self) -> Share | None:
@@ -105,18 +105,14 @@ class Pull:
         started = fed_at = time.monotonic()
         try:
             while not self._ledger.ended.is_set():
-                self._wake.clear()
-                has_whole_copy = self._top_up()
+                patience = self._top_up()
                 now = time.monotonic()
-                starved = self._ledger.is_starved()
-                fed_at = fed_at if starved else now
-                untried = any(worker.worker_id not in self._failures for worker in self._known)
-                patience = _LAST_HOPE_SECONDS if self._has_relays else 0
-                if starved and now - fed_at >= (
-                    2 * self._settings.stall_timeout if has_whole_copy or untried else patience
-                ):
+                if not self._ledger.is_starved():
+                    fed_at = now
+                elif now - fed_at >= patience:
                     return
                 self._wake.wait(sync_delay(now - started))
+                self._wake.clear()
         finally:
             self._ledger.ended.set()
             wait([relay])
@@ -124,8 +120,8 @@ class Pull:
             with contextlib.suppress(RegistryError):
                 self._sync(state)
 
-    def _top_up(self) -> bool:
-        """Whether a whole copy is to be had."""
+    def _top_up(self) -> float:
+        """Returns how long the pull may go without a piece to ask for."""
         with self._lock:
             if len(self._upstreams) >= MOST_UPSTREAMS and (weakest := self._ledger.weakest()) in self._upstreams:
                 self._upstreams[weakest].stop()
@@ -140,20 +136,18 @@ class Pull:
         # The registry may be down, may have restarted, or may have no swarm service.
         if not answer.complete and (not self._upstreams or self._ledger.is_starved()):
             workers += self._known
+        started = {}
         with self._lock:
-            started = {
-                worker.worker_id: Upstream(worker, self._ledger, self._dialer)
-                for worker in list({w.worker_id: w for w in workers if self._is_new(w.worker_id)}.values())[
-                    :MOST_UPSTREAMS
-                ]
-            }
-            self._upstreams |= started
+            for worker in workers:
+                name = worker.worker_id
+                is_new = name not in self._upstreams and name not in self._failures
+                if is_new and len(started) < MOST_UPSTREAMS and not self._ledger.ended.is_set():
+                    started[name] = self._upstreams[name] = Upstream(worker, self._ledger, self._dialer)
         for name, upstream in started.items():
             upstream.done.add_done_callback(functools.partial(self._upstream_ended, name))
-        return answer.complete > 0
-
-    def _is_new(self, name: str) -> bool:
-        return name not in self._upstreams and name not in self._failures and not self._ledger.ended.is_set()
+        if answer.complete or not known <= self._failures.keys():
+            return 2 * self._settings.stall_timeout
+        return _LAST_HOPE_SECONDS if self._has_relays else 0
 
     def _sync(self, state: swarm_pb2.SyncRequest.State.ValueType) -> swarm_pb2.SyncResponse:
         request = self._shard.membership(self._settings)

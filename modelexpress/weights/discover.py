@@ -27,9 +27,9 @@ def discover(
 ) -> Weights:
     """Without a baseline, every number and flag counts as state. `facts` join the layout."""
     with _collector_paused():
-        return (
-            _from_module(model, scope, baseline, facts or {}) if isinstance(model, nn.Module) else _from_mapping(model)
-        )
+        if isinstance(model, nn.Module):
+            return _from_module(model, scope, baseline, facts or {})
+        return _from_mapping(model)
 
 
 @contextlib.contextmanager

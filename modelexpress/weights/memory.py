@@ -48,6 +48,9 @@ class HostMemory:
     def synchronize(self) -> None:
         """Host writes are complete when their call returns."""
 
+    def release(self) -> None:
+        self._window = memoryview(b"")
+
     def allocations(self) -> list[tuple[int, int]]:
         """Whole pages, which is what a NIC registers. Neighbours merge, so a heap of small tensors is one."""
         return _ranges(self._starts & -mmap.PAGESIZE, (self._ends + mmap.PAGESIZE - 1) & -mmap.PAGESIZE, gap=1)
@@ -86,6 +89,9 @@ class DeviceMemory:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def release(self) -> None:
+        self._bytes.clear()
 
     def allocations(self) -> list[tuple[int, int]]:
         """The allocator's segments that hold our spans. Segments that merely touch stay apart."""

@@ -48,6 +48,13 @@ class Weights:
         region_of = self.pieces.region
         return lambda piece: by_region[region_of[piece]]
 
+    def release(self) -> None:
+        """Lets go of the memory now. A thread that is still winding down may hold this object a while longer."""
+        for region in self.regions:
+            region.release()
+        self.spans.storages.clear()
+        self.derived, self._scalars = {}, None
+
     def use_device(self) -> None:
         """A new thread starts on GPU 0, where a native library would make a context that this rank has no use for."""
         for device in [device for device in self.spans.devices if device.type == "cuda"][:1]:
