@@ -82,6 +82,18 @@ def ours(nbytes, sources, targets, **options):
         return max(finish_all([target.begin("load") for target in fleet.workers(targets)]))
 
 
+def ours_on_one_host(nbytes, count, transport, repeats, watch_memory=False):
+    """One source, and a new target process for each repeat."""
+    results = []
+    with Fleet(nbytes, count, transport=transport) as fleet:
+        fleet.sources([LOOPBACK])
+        for _ in range(repeats):
+            (target,) = fleet.workers([LOOPBACK])
+            results.append(target.load(watch_memory))
+            target.leave()
+    return results
+
+
 class UpstreamProcess:
     def __init__(self, host, role, nbytes, tcp):
         namespace = ["ip", "netns", "exec", host[0]] if host[0] else []

@@ -9,7 +9,7 @@ from tests.chaos import Chaos
 from tests.processes import Remote, finish_all
 from tests.workers import Worker
 
-FAULTS_PER_TRANSPORT = 110
+FAULTS_PER_TRANSPORT = 100
 
 
 def run():
@@ -25,5 +25,10 @@ def run():
         with Chaos(transport, seed=1) as chaos:
             chaos.run(FAULTS_PER_TRANSPORT)
         loads = ", ".join(f"{count} {origin}" for origin, count in sorted(chaos.origins.items()))
-        name = "TCP" if transport == "tcp" else "NIXL"
-        yield at_least(f"Random faults survived with correct bytes, {name}", chaos.faults, 100, f"loads: {loads}")
+        name = f"MX_TRANSPORT={transport}"
+        yield at_least(
+            f"Random faults in mid-load that every survivor got through with correct bytes, {name}",
+            chaos.faults,
+            100,
+            f"loads: {loads}",
+        )

@@ -11,12 +11,13 @@ NBYTES = 256 << 20
 MEGABITS = 500
 
 
-def with_a_fault(network, hosts, fate):
-    """Two sources, either of which could fill the target's link. One meets its fate after a second."""
+def with_a_fault(network, hosts, fate=None, after=0):
+    """Two sources, either of which could fill the target's link. One meets its fate near the end, where no
+    other work is left to hide the wait."""
     with Fleet(NBYTES, network=network, transport="tcp") as fleet:
         sources, (target,) = fleet.sources(hosts[:2]), fleet.workers(hosts[2:3])
         target.begin("load")
-        time.sleep(1)
+        time.sleep(after)
         if fate:
             sources[0].signal(fate)
         return target.finish()
@@ -44,6 +45,8 @@ def run():
             f"upstream {100 * theirs:.0f}",
         )
 
-        calm = with_a_fault(network, hosts, None)
+        calm = with_a_fault(network, hosts)
         for name, fate, limit in [("killed", signal.SIGKILL, 1), ("frozen", signal.SIGSTOP, 6)]:
-            yield at_most(f"Seconds lost to a {name} source", max(with_a_fault(network, hosts, fate) - calm, 0), limit)
+            yield at_most(
+                f"Seconds lost to a {name} source", max(with_a_fault(network, hosts, fate, calm - 0.3) - calm, 0), limit
+            )

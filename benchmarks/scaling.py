@@ -2,29 +2,20 @@
 
 from statistics import median
 
-from benchmarks.contenders import LOOPBACK, Fleet
+from benchmarks.contenders import ours_on_one_host
 from benchmarks.rows import at_most
 
 GIB = 1 << 30
 
 
-def measure(nbytes, count, transport, repeats, watch_memory=False):
-    results = []
-    with Fleet(nbytes, count, transport=transport) as fleet:
-        fleet.sources([LOOPBACK])
-        for _ in range(repeats):
-            (target,) = fleet.workers([LOOPBACK])
-            results.append(target.load(watch_memory))
-            target.leave()
-    return results
-
-
 def run():
     for transport in ("tcp", "nixl"):
-        small, large = (median(measure(GIB, count, transport, 3)) for count in (100_000, 200))
+        small, large = (median(ours_on_one_host(GIB, count, transport, 3)) for count in (100_000, 200))
         measure_name = f"100,000 tensors against 200, 1 GiB over {transport.upper()}, time"
         yield at_most(measure_name, small / large, 3, f"{small:.2f} s and {large:.2f} s")
-    (short, little), (long, much) = (measure(int(size * GIB), 200, "tcp", 1, watch_memory=True)[0] for size in (0.8, 8))
+    (short, little), (long, much) = (
+        ours_on_one_host(int(size * GIB), 200, "tcp", 1, watch_memory=True)[0] for size in (0.8, 8)
+    )
     yield at_most("8 GiB against 0.8 GiB over TCP, time", long / short, 11, f"{long:.2f} s and {short:.2f} s")
     added = f"{much / 1e6:.1f} MB and {little / 1e6:.1f} MB"
     yield at_most("The same, growth of the target's extra memory in MB", max(much - little, 0) / 1e6, 10, added)

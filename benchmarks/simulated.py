@@ -1,20 +1,27 @@
 """Fleets of 70 GB shards on 50 GB/s links, with 1 ms until a reader hears of a piece."""
 
-from benchmarks.rows import at_most
+from benchmarks.rows import Row, at_most
 from benchmarks.simulator import Fleet
+from tests.processes import CONTEXT
+
+FLEETS = [
+    {"receivers": 1000},
+    {"receivers": 1000, "call_seconds": 0.0003},
+    {"receivers": 1},
+    {"receivers": 64},
+    *({"receivers": 64, "slow_every": 10, "seed": seed} for seed in range(3)),
+]
+
+
+def simulate(options):
+    return Fleet(**options).run()
 
 
 def run():
-    one, times = Fleet(1).run(), {}
-    for receivers, limit in [(64, 1.15), (1000, 1.5)]:
-        times[receivers] = Fleet(receivers).run()
-        yield at_most(
-            f"Simulated: {receivers:,} receivers against one, time", times[receivers] / one, limit, f"one {one:.2f} s"
-        )
-    slowed = max(Fleet(64, slow_every=10, seed=seed).run() for seed in range(3)) / times[64] - 1
-    yield at_most(
-        "Simulated: one of ten at quarter speed, % that the last healthy peer is slowed",
-        100 * slowed,
-        25,
-        "64 receivers, worst of 3 seeds",
-    )
+    with CONTEXT.Pool(2) as pool:
+        thousand, queued, one, few, *with_slow = pool.map(simulate, FLEETS, chunksize=1)
+    yield at_most("Simulated: 64 receivers against one, time", few / one, 1.15, f"one {one:.2f} s")
+    yield at_most("Simulated: 1,000 receivers against one, time", thousand / one, 1.5)
+    yield Row("Simulated: the same if each registry call takes 0.3 ms", queued / one, "none", True, "")
+    name = "Simulated: one in ten at quarter speed, % that the last healthy peer is slowed"
+    yield at_most(name, 100 * (max(with_slow) / few - 1), 25, "64 receivers, worst of 3 seeds")

@@ -22,9 +22,9 @@ ARRIVAL_SECONDS = 0.002
 
 
 class Fleet:
-    def __init__(self, receivers, nbytes=70e9, speed=50e9, delay=0.001, slow_every=0, degree=MOST_UPSTREAMS, seed=0):
+    def __init__(self, receivers, nbytes=70e9, speed=50e9, delay=0.001, slow_every=0, call_seconds=0, seed=0):
         pieces = Pieces(np.zeros(1, np.int64), np.array([nbytes], np.int64))
-        self.delay, self.degree, self.now = delay, degree, 0.0
+        self.delay, self.call_seconds, self.now, self.registry_free_at = delay, call_seconds, 0.0, 0.0
         chance = random.Random(seed)
         nodes = range(1, receivers + 1)
         self.slow = set(chance.sample(nodes, receivers // slow_every)) if slow_every else set()
@@ -41,7 +41,7 @@ class Fleet:
         self.readers = [[] for _ in range(receivers + 1)]
         self.finished = {}
 
-        slots = (receivers + 1) * degree
+        slots = (receivers + 1) * MOST_UPSTREAMS
         self.free = list(range(slots))
         self.ends = [None] * slots
         self.source, self.target = np.zeros(slots, np.int64), np.zeros(slots, np.int64)
@@ -49,7 +49,7 @@ class Fleet:
         self.queues = [deque() for _ in range(slots)]
         self.events, self.order = [], 0
         for node in nodes:
-            self.later(chance.random() * ARRIVAL_SECONDS, self.sync, node)
+            self.later(chance.random() * ARRIVAL_SECONDS, self.call, node)
 
     def later(self, seconds, action, *args):
         self.order += 1
@@ -68,18 +68,23 @@ class Fleet:
             self.move()
         return max(self.finished[node] for node in waiting)
 
+    def call(self, node):
+        """The registry serves one call at a time."""
+        self.registry_free_at = max(self.registry_free_at, self.now) + self.call_seconds
+        self.later(self.registry_free_at - self.now, self.sync, node)
+
     def sync(self, node):
         planner, upstreams = self.planners[node], self.upstreams[node]
         if planner.complete:
             return
-        weakest = planner.weakest() if len(upstreams) == self.degree > 1 else None
+        weakest = planner.weakest() if len(upstreams) == MOST_UPSTREAMS else None
         if weakest:
             self.disconnect(node, weakest)
         self.board.update(Member(str(node), str(node), upstreams=frozenset(upstreams)))
-        for member in self.board.assign(str(node), {weakest}, self.now, self.degree):
+        for member in self.board.assign(str(node), {weakest}, self.now):
             upstreams[member.worker_id] = None
             self.later(CONNECT_SECONDS, self.connect, node, member.worker_id)
-        self.later(sync_delay(self.now), self.sync, node)
+        self.later(sync_delay(self.now), self.call, node)
 
     def connect(self, node, name):
         if name in self.upstreams[node]:

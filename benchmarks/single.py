@@ -5,10 +5,11 @@ from statistics import median
 
 import torch
 
-from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours, plain_socket, upstream
+from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_socket, upstream
 from benchmarks.rows import at_least, at_most
 from modelexpress.transport.tcp import TcpLink
 from modelexpress.weights.memory import HostMemory
+from tests.workers import IDENTITY
 
 GIB = 1 << 30
 REPEATS = 5
@@ -29,8 +30,6 @@ def move_nothing(worker):
 
 
 def share_as_is(worker):
-    from tests.workers import IDENTITY
-
     worker.peer.share(IDENTITY, rank=0, weights=worker.weights)
 
 
@@ -41,8 +40,8 @@ def run():
         f"one socket {rate([plain_socket(GIB, pair) for _ in range(3)]):.1f}"
     )
     for transport, label, limit in [("tcp", "TCP", 4), ("nixl", "NIXL on one host", 1)]:
-        times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=transport == "tcp", repeats=3)
-        mine = rate([ours(GIB, [LOOPBACK], [LOOPBACK], transport=transport) for _ in range(REPEATS)])
+        times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=transport == "tcp", repeats=REPEATS)
+        mine = rate(ours_on_one_host(GIB, 200, transport, REPEATS))
         beside = f"GB/s: ours {mine:.1f}, upstream {rate(times):.1f}" + (f", {others}" if transport == "tcp" else "")
         yield at_least(f"1 GiB over {label}, speed against upstream", mine / rate(times), limit, beside)
 

@@ -11,7 +11,7 @@ from tests.workers import Worker
 
 MEGABYTES = 24
 TARGETS = 4
-FAULTS_PER_FLEET = 5
+FAULTS_PER_FLEET = 6
 
 
 class Chaos(contextlib.ExitStack):
@@ -49,31 +49,35 @@ class Chaos(contextlib.ExitStack):
         for target in targets:
             target.begin("load", 1)
 
-        frozen = []
+        frozen, untouched = [], {*sources, self._registry}
         for _ in range(FAULTS_PER_FLEET):
-            time.sleep(chance.uniform(0, 0.3))
-            self.faults += 1
+            time.sleep(chance.uniform(0, 0.25))
             group, kill = chance.choice([sources or targets, targets, targets, None]), chance.random() < 0.5
             victim = chance.choice(group) if group else self._registry
+            self.faults += victim not in frozen and any(t.is_busy() for t in targets if t not in frozen)
+            untouched.discard(victim)
+            frozen = [other for other in frozen if other is not victim]
             if not kill:
                 victim.signal(signal.SIGSTOP)
                 frozen.append(victim)
+            elif group is None:
+                victim.kill()
+                self._start_registry(victim.port)
             else:
                 victim.kill()
-                frozen = [other for other in frozen if other is not victim]
-                if group is None:
-                    self._start_registry(victim.port)
-                else:
-                    group.remove(victim)
-                    targets.append(self._spawn().begin("load", 1))
+                group.remove(victim)
+                targets.append(self._spawn().begin("load", 1))
             if frozen and chance.random() < 0.5:
                 frozen.pop(0).signal(signal.SIGCONT)
-        time.sleep(chance.uniform(0, 1))
+
+        # These must finish without the ones that are still frozen.
+        reports = finish_all([target for target in targets if target not in frozen], timeout=60)
+        if len(untouched) > 1 and self._registry in untouched and any(r.origin == "storage" for r in reports):
+            raise AssertionError(f"storage was read while a source was well: {[r.reason for r in reports]}")
         for victim in frozen:
             victim.signal(signal.SIGCONT)
-
-        for report in finish_all(targets, timeout=60):
-            self.origins[f"from {report.origin}"] += 1
+        reports += finish_all([target for target in targets if target in frozen], timeout=60)
+        self.origins.update(report.transport or report.origin for report in reports)
         # Also shows that every survivor is still alive.
         if not all(finish_all([worker.begin("holds", 1) for worker in sources + targets], timeout=20)):
             raise AssertionError("a survivor holds the wrong bytes")

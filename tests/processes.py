@@ -58,6 +58,9 @@ class Remote:
     def finish(self, timeout=150):
         return finish_all([self], timeout)[0]
 
+    def is_busy(self):
+        return self._owed > 1 or (self._owed == 1 and not self._pipe.poll())
+
     def _receive(self):
         self._owed -= 1
         succeeded, result = self._pipe.recv()

@@ -123,6 +123,13 @@ def test_a_reported_source_is_a_last_resort_for_a_while():
         assert sorted(join(board, "reader", **options)) == expected
 
 
+def test_a_peer_on_the_same_host_is_found_in_a_large_swarm():
+    board = Board(seed=0)
+    for number in range(1000):
+        board.update(Member(str(number), endpoint="e", place={"host": str(number)}))
+    assert join(board, "reader", place={"host": "777"})[0] == "777"
+
+
 def test_a_silent_readers_slot_comes_free():
     board = Board(seed=0)
     join(board, "source", complete=True)

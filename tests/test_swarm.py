@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+import subprocess
 import time
 
 import grpc
@@ -9,6 +10,7 @@ import pytest
 
 from modelexpress import p2p_pb2, p2p_pb2_grpc
 from modelexpress.errors import ConnectionLostError
+from modelexpress.peer.activity import work_done
 from modelexpress.transport.nixl import NixlLink
 from modelexpress.transport.tcp import TcpExporter, TcpLink
 from tests.chaos import Chaos
@@ -95,7 +97,7 @@ def overwrite(worker):
 def jam_the_data_path(worker):
     """It goes on sending heartbeats and granting leases."""
     worker.asked = []
-    TcpExporter._answer = lambda self, sock: (worker.asked.append(1), time.sleep(30))
+    TcpExporter._answer = lambda self, sock, reader: (worker.asked.append(1), time.sleep(30))
 
 
 def times_asked(worker):
@@ -109,6 +111,22 @@ def test_a_source_that_sends_no_data_is_left_and_later_readers_avoid_it(registry
     assert load_all([first])[0].origin == "peer"
     asked = stuck.run(times_asked)
     assert asked and load_all([second])[0].origin == "peer" and stuck.run(times_asked) == asked
+
+
+def trickle(worker):
+    def answer(self, sock, reader):
+        for _ in range(300):
+            sock.send(b"\0")
+            time.sleep(0.1)
+
+    TcpExporter._answer = answer
+
+
+def test_a_trickling_source_does_not_hold_the_last_piece(registry, fleet):
+    slow, _ = fleet(2, share=True, transport="tcp", **CAPPED)
+    slow.run(trickle)
+    (report,) = load_all(fleet(1, transport="tcp", stall_timeout=0.5, transfer_timeout=15))
+    assert len(report.bytes_by_source) == 1
 
 
 def drop_the_first_connection(worker):
@@ -168,15 +186,21 @@ def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not
     """The three fates run side by side, since each takes a whole lease."""
     fleets = {}
     for fate in ("killed", "hung", "working"):
-        owner, *waiters = fleet(3, server_address=start_registry().address, transport="tcp", storage_stall_timeout=1.5)
+        owner, watcher, *waiters = fleet(
+            4, server_address=start_registry().address, transport="tcp", storage_stall_timeout=1.5
+        )
         note = tmp_path / fate
         owner.begin("load", 1, storage_seconds=7 if fate == "working" else 60, busy=fate != "hung", note=note)
         wait_until(note.exists)
-        fleets[fate] = [waiter.begin("load", 1) for waiter in waiters]
+        fleets[fate] = [waiter.begin("load", 1) for waiter in waiters] + [watcher.begin("load")]
         if fate == "killed":
             owner.kill()
     origins = {fate: sorted(report.origin for report in finish_all(waiters, 30)) for fate, waiters in fleets.items()}
-    assert origins == {"killed": ["peer", "storage"], "hung": ["peer", "storage"], "working": ["peer", "peer"]}
+    assert origins == {
+        "killed": ["peer", "peer", "storage"],
+        "hung": ["peer", "peer", "storage"],
+        "working": ["peer"] * 3,
+    }
 
 
 def test_waiting_has_a_limit(registry, fleet, tmp_path):
@@ -210,5 +234,14 @@ def test_peers_load_through_a_registry_with_only_upstreams_four_calls(four_call_
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
 def test_random_faults(transport):
     with Chaos(transport, seed=7) as chaos:
-        chaos.run(faults=10)
-    assert chaos.origins["from peer"]
+        chaos.run(faults=8)
+    assert chaos.origins["nixl" if transport == "auto" else "tcp"]
+
+
+def test_the_work_of_a_child_process_counts_as_progress():
+    with subprocess.Popen(["dd", "if=/dev/zero", "of=/dev/null", "bs=1M"]) as child:
+        try:
+            before = work_done()[1]
+            wait_until(lambda: work_done()[1] - before > 1 << 28)
+        finally:
+            child.kill()

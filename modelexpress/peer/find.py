@@ -27,6 +27,7 @@ class Finder:
 
     def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> None:
         self.failures: dict[str, str] = {}
+        self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
         self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
 
     def find(self) -> list[Source]:
@@ -47,7 +48,7 @@ class Finder:
             except SourceError as error:
                 self.failures[source.worker_id] = str(error)
                 if digest != weights.layout.digest:
-                    refused[digest] = str(error)
+                    refused[digest] = self.refused[source.manifest.id] = str(error)
         if kept := [source for source in sources if source.worker_id not in self.failures]:
             return kept
         raise self.nothing_left()
@@ -66,6 +67,9 @@ class Finder:
         )
         listing = self._registry.call("ListSources", request, self._registry.patience)
         refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
+        for ref in refs:
+            if why := self.refused.get(ref.topology.get(MANIFEST_LABEL, "")):
+                self.failures.setdefault(ref.worker_id, why)
         random.Random().shuffle(refs)
         # A worker that has missed heartbeats is listed for a while yet, but is most likely dead.
         recent = max((ref.updated_at for ref in refs), default=0) - 2000 * self._settings.heartbeat_interval_secs

@@ -45,6 +45,10 @@ class Ledger:
         with self._lock:
             return self._planner.weakest()
 
+    def trickling(self, patience: float) -> list[str]:
+        with self._lock:
+            return self._planner.trickling(time.monotonic(), patience)
+
     def announce_to(self, announce: Callable[[int], None]) -> None:
         with self._lock:
             self._announce = announce

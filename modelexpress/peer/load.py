@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from modelexpress.errors import LoadError, ModelExpressError, NoSourceError
+from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, RegistryError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.find import Finder
 from modelexpress.peer.ledger import Receipts
@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MOST_ROUNDS = 4
+# A fleet whose members cannot reach each other must not read storage one replica after another.
+_MOST_PULLS = 3
 
 
 class Target(Protocol):
@@ -46,7 +47,7 @@ class Target(Protocol):
     def identify(self) -> tuple[Node, SourceIdentity, int]:
         """Raises if peers are off, or if these weights cannot be named or must not be shared."""
 
-    def claim_scope(self) -> str:
+    def claim_scope(self, *, was_refused: bool) -> str:
         """Replicas with equal ids and scopes wait for each other."""
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
@@ -119,35 +120,44 @@ class Load:
         named = self._agree(self._identify)
         owner = self._target.vote(Ballot(Verdict.GO, f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")).text
         turn = Turn(named.node.registry, named.node.settings, named.identity.mx_source_id, owner)
-        rounds = 0
+        pulls = 0
         while True:
             try:
-                sources = self._agree(lambda: [] if self._manifest else named.finder.find())
-                if rounds == _MOST_ROUNDS:
-                    raise named.finder.nothing_left()
-                rounds += 1
+                sources = self._agree(lambda: self._find(named, turn))
                 self._release()
                 sources = self._agree(lambda: self._check_layouts(named, sources))  # noqa: B023
+                pulls += 1
                 self._agree(lambda: self._pull(named, sources))  # noqa: B023
                 self._agree(self._adopt)
                 return
             except NoSourceError as error:
                 reason = str(error)
             # A source may have appeared just before the claim came free, so its holder has looked once more.
-            if self._claim:
+            if self._claim or pulls == _MOST_PULLS:
                 raise LoadError(reason)
-            self._wait(turn, reason)
+            self._wait(named, turn, reason)
 
-    def _wait(self, turn: Turn, reason: str) -> None:
+    def _find(self, named: _Named, turn: Turn) -> list[Source]:
+        try:
+            return [] if self._manifest else named.finder.find()
+        except RegistryError as error:
+            if turn.is_waiting:  # The turn decides how long an outage may last.
+                raise NoSourceError(str(error)) from None
+            raise
+
+    def _wait(self, named: _Named, turn: Turn, reason: str) -> None:
         target = self._target
-        turn.scope = self._agree_on_text(target.claim_scope)
-        outcome = self._agree_on_text(lambda: turn.wait(can_load=target.can_read_storage) if target.is_leader else "")
+        scope = self._agree_on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)))
+        outcome = self._agree_on_text(
+            lambda: turn.wait(scope, can_load=target.can_read_storage) if target.is_leader else ""
+        )
         if outcome == "ours":
             self._claim = turn
         elif outcome == "overdue":
             raise LoadError(f"{reason}; the replica that is reading storage took longer than MX_WAIT_TIMEOUT")
         elif outcome != "look":
             raise LoadError(reason)
+        turn.follow(scope, is_waiting=outcome == "look")
 
     def _identify(self) -> _Named:
         node, identity, rank = self._target.identify()

@@ -120,7 +120,7 @@ class _InPlace:
         self._weights = self._weights or _discover(self._model)
         return self._weights
 
-    def claim_scope(self) -> str:
+    def claim_scope(self, *, was_refused: bool) -> str:
         return f"{self._rank}/{self._found().layout.digest}"
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:

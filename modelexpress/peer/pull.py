@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 # With no whole copy left, the relays may still hold every piece between them.
 _LAST_HOPE_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
+# A dead reader holds its slots at its upstreams for this long. A live one calls twice a second.
+_KEEP_PULLING_SECONDS = 2.5
 
 
 class Pull:
@@ -126,6 +128,9 @@ class Pull:
             if len(self._upstreams) >= MOST_UPSTREAMS and (weakest := self._ledger.weakest()) in self._upstreams:
                 self._upstreams[weakest].stop()
                 self._resting.add(weakest)
+            for name in self._upstreams.keys() & self._ledger.trickling(self._settings.stall_timeout):
+                self._upstreams[name].stop()
+                self._fail(name, f"it sent no whole piece for {self._settings.stall_timeout:g} s")
         try:
             answer = self._sync(swarm_pb2.SyncRequest.PULLING)
         except RegistryError:
@@ -141,7 +146,7 @@ class Pull:
             for worker in workers:
                 name = worker.worker_id
                 is_new = name not in self._upstreams and name not in self._failures
-                if is_new and len(started) < MOST_UPSTREAMS and not self._ledger.ended.is_set():
+                if is_new and len(self._upstreams) < MOST_UPSTREAMS and not self._ledger.ended.is_set():
                     started[name] = self._upstreams[name] = Upstream(worker, self._ledger, self._dialer)
         for name, upstream in started.items():
             upstream.done.add_done_callback(functools.partial(self._upstream_ended, name))
@@ -152,13 +157,22 @@ class Pull:
     def _sync(self, state: swarm_pb2.SyncRequest.State.ValueType) -> swarm_pb2.SyncResponse:
         request = self._shard.membership(self._settings)
         request.endpoint, request.state = self._endpoint, state
+        if state == request.PULLING:
+            request.keep_seconds = _KEEP_PULLING_SECONDS
         with self._lock:
             request.upstreams.extend(self._upstreams if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
             request.failed.extend(self._unreported)
-            self._unreported, self._resting = [], self._resting & self._upstreams.keys()
+            self._resting &= self._upstreams.keys()
         answer: swarm_pb2.SyncResponse = self._registry.call_swarm("Sync", request) or swarm_pb2.SyncResponse()
+        with self._lock:
+            del self._unreported[: len(request.failed)]
         return answer
+
+    def _fail(self, name: str, why: str) -> None:
+        log.debug("source %s: %s", name, why)
+        self._failures.setdefault(name, why)
+        self._unreported.append(name)
 
     def _upstream_ended(self, name: str, job: Future[None]) -> None:
         error = job.exception()
@@ -170,9 +184,7 @@ class Pull:
                 self._resting.add(name)
                 return
             if isinstance(error, SourceError):
-                log.debug("source %s: %s", name, error)
-                self._failures[name] = str(error)
-                self._unreported.append(name)
+                self._fail(name, str(error))
         if error and not isinstance(error, SourceError):
             self._error = error
             self._ledger.ended.set()

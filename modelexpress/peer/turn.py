@@ -2,14 +2,12 @@
 
 import contextlib
 import logging
-import os
-import re
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from modelexpress.errors import RegistryError
+from modelexpress.peer.activity import work_done
 from modelexpress.registry.client import Connection
 from modelexpress.settings import Settings
 from modelexpress.swarm.claim import RENEW_SECONDS
@@ -29,13 +27,21 @@ _BUSY_BYTES = 256 << 10
 
 class Turn:
     def __init__(self, registry: Connection, settings: Settings, source_id: str, owner: str) -> None:
-        self.scope = ""
+        self.is_waiting = False
+        self._scope = ""
+        self._watch_until = 0.0
         self._registry, self._settings, self._source_id, self._owner = registry, settings, source_id, owner
         self._waiting_for = ""
         self._waiting_since: float | None = None
 
-    def wait(self, *, can_load: bool) -> str:
+    def follow(self, scope: str, *, is_waiting: bool) -> None:
+        """Tells every rank what the leader's `wait` has learnt."""
+        self._scope, self.is_waiting = scope, is_waiting
+
+    def wait(self, scope: str, *, can_load: bool) -> str:
         """Returns "ours", "look" (for sources again), "alone" (nobody is loading for us) or "overdue"."""
+        if scope != self._scope:
+            self._scope, self._waiting_for = scope, ""
         started = answered_at = time.monotonic()
         while True:
             try:
@@ -51,7 +57,12 @@ class Turn:
                 self._waiting_for = ""
                 return "ours"
             if not answer.holder:
-                return "look" if waited_for else "alone"
+                # After a holder dies, a worker with no storage gives another replica time to take over.
+                if waited_for and not can_load:
+                    self._watch_until = answered_at + _LOOK_SECONDS
+                elif answered_at < self._watch_until:
+                    time.sleep(0.1)
+                return "look" if waited_for or answered_at < self._watch_until else "alone"
             if self._waiting_since is None:
                 self._waiting_since = started
                 log.info("waiting for %s, which is reading %s from storage", answer.holder, self._source_id)
@@ -68,15 +79,16 @@ class Turn:
         done = threading.Event()
 
         def renew() -> None:
-            worked_at, before = time.monotonic(), _work_done()
-            while not done.wait(RENEW_SECONDS):
-                now, after = time.monotonic(), _work_done()
+            worked_at, before = time.monotonic(), work_done()
+            while not done.is_set():
+                now, after = time.monotonic(), work_done()
                 if after[0] - before[0] > _BUSY_CPU_SHARE * RENEW_SECONDS or after[1] - before[1] > _BUSY_BYTES:
                     worked_at = now
                 before = after
                 if now - worked_at < self._settings.storage_stall_timeout:
                     with contextlib.suppress(RegistryError):
                         self._call(ClaimRequest.TAKE)
+                done.wait(RENEW_SECONDS)
 
         thread = threading.Thread(target=renew, name="mx-claim", daemon=True)
         thread.start()
@@ -93,20 +105,10 @@ class Turn:
     def _call(self, action: ClaimRequest.Action.ValueType) -> ClaimResponse:
         request = ClaimRequest(
             mx_source_id=self._source_id,
-            scope=self.scope,
+            scope=self._scope,
             owner=self._owner,
             action=action,
             waiting_for=self._waiting_for,
         )
         answer: ClaimResponse = self._registry.call_swarm("Claim", request) or ClaimResponse()
         return answer
-
-
-def _work_done() -> tuple[float, int]:
-    """CPU seconds and bytes of I/O. No loader reports progress, but one that hangs uses neither."""
-    times = os.times()
-    try:
-        counters = re.findall(r"^(?:[rw]char|read_bytes): (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)
-    except OSError:
-        counters = []
-    return times.user + times.system, sum(map(int, counters))

@@ -74,9 +74,10 @@ class Upstream:
             self._ledger.hear(self._name, item)
 
     def _run_lane(self, link: Link, lane: int) -> None:
-        pool, ledger = self._dialer.pool(link), self._ledger
-        self._dialer.weights.use_device()
+        ledger = self._ledger
+        # A lane that starts after the pull has ended gets no batch, and so touches no device.
         while batch := ledger.next_batch(self._name):
-            with pool.borrow() as access:
+            self._dialer.weights.use_device()
+            with self._dialer.pool(link).borrow() as access:
                 for piece in link.read(lane, batch, access):
                     ledger.verify(self._name, link.transport, piece, access(piece))

@@ -1,7 +1,7 @@
 """The registry's view of one swarm: the workers that hold, or are pulling, one manifest of one shard."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +11,9 @@ MOST_READERS = 8
 # upload of the last to arrive would go unused.
 _RELAYS_PER_CALL = 2
 _SUSPECT_SECONDS = 60
+# A call must stay cheap in a swarm of thousands, so it looks at samples and seldom at every member.
+_SAMPLE = 24
+_EXPIRY_INTERVAL = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,37 @@ class Board:
         self._upstreams: dict[str, frozenset[str]] = {}
         self._readers: Counter[str] = Counter()
         self._suspect_until: dict[str, float] = {}
+        self._complete: set[str] = set()
+        self._labelled: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        self._expired_at = float("-inf")
         self._random = random.Random(seed)
 
     def update(self, member: Member) -> None:
+        self._unindex(member.worker_id)
         self.members[member.worker_id] = member
+        if member.complete:
+            self._complete.add(member.worker_id)
+        for label in member.place.items():
+            self._labelled[label][member.worker_id] = None
         self._link(member.worker_id, member.upstreams)
 
     def remove(self, worker_id: str) -> None:
+        self._unindex(worker_id)
         self._link(worker_id, frozenset())
         for table in (self.members, self._upstreams, self._suspect_until):
             table.pop(worker_id, None)
 
+    def _unindex(self, worker_id: str) -> None:
+        self._complete.discard(worker_id)
+        for label in self.members[worker_id].place.items() if worker_id in self.members else ():
+            del self._labelled[label][worker_id]
+            if not self._labelled[label]:
+                del self._labelled[label]
+
     def expire(self, now: float) -> None:
+        if abs(now - self._expired_at) < _EXPIRY_INTERVAL:
+            return
+        self._expired_at = now
         for member in [member for member in self.members.values() if member.expires < now]:
             self.remove(member.worker_id)
 
@@ -52,28 +74,29 @@ class Board:
             self._suspect_until[worker_id] = now + _SUSPECT_SECONDS
 
     def count_complete(self, avoid: Collection[str], now: float) -> int:
-        return sum(m.complete and m.worker_id not in avoid and self._is_trusted(m, now) for m in self.members.values())
+        suspects = [name for name, until in self._suspect_until.items() if until > now]
+        return len(self._complete) - len(self._complete.intersection([*avoid, *suspects]))
 
-    def _is_trusted(self, member: Member, now: float) -> bool:
-        return self._suspect_until.get(member.worker_id, now) <= now
-
-    def assign(self, worker_id: str, avoid: Collection[str], now: float, most: int = MOST_UPSTREAMS) -> list[Member]:
+    def assign(self, worker_id: str, avoid: Collection[str], now: float) -> list[Member]:
         """More upstreams for a member, which take reader slots until its next update says otherwise."""
         reader = self.members[worker_id]
         added: list[Member] = []
-        if len(reader.upstreams) < most:
+        if len(reader.upstreams) < MOST_UPSTREAMS:
             for member in self._candidates(reader, avoid, now):
                 added.append(member)
-                if len(reader.upstreams) + len(added) == most:
+                if len(reader.upstreams) + len(added) == MOST_UPSTREAMS:
                     break
         self._link(worker_id, reader.upstreams | {member.worker_id for member in added})
         return added
 
     def _candidates(self, reader: Member, avoid: Collection[str], now: float) -> Iterator[Member]:
-        usable = [m for m in self.members.values() if m.endpoint and m is not reader and m.worker_id not in avoid]
-        trusted = [m for m in usable if self._is_trusted(m, now)]
-        if not any(member.complete for member in trusted):
-            trusted += [m for m in usable if m.complete]
+        pools = [sorted(self._complete), list(self.members), *(list(self._labelled[x]) for x in reader.place.items())]
+        names = dict.fromkeys(name for pool in pools for name in self._random.sample(pool, min(_SAMPLE, len(pool))))
+        usable = [m for name in names if (m := self.members[name]).endpoint and m is not reader and name not in avoid]
+        last_resort = not self.count_complete(avoid, now)
+        trusted = [
+            m for m in usable if self._suspect_until.get(m.worker_id, now) <= now or (m.complete and last_resort)
+        ]
         free = [m for m in trusted if self._readers[m.worker_id] < MOST_READERS and m.worker_id not in reader.upstreams]
         self._random.shuffle(free)
         free.sort(key=lambda member: self._readers[member.worker_id])

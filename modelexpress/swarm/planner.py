@@ -133,6 +133,18 @@ class Planner:
         up.recent_seconds = up.recent_seconds * _MEMORY + now - up.busy_since
         up.busy_since, up.rate = now, up.recent_pieces / max(up.recent_seconds, 1e-9)
 
+    def trickling(self, now: float, patience: float) -> list[str]:
+        """Upstreams that have long held pieces which much faster ones could send. A trickle is not a stall."""
+        names = []
+        for name, up in self._upstreams.items():
+            if up.in_flight and (waited := now - up.busy_since) > patience:
+                stuck = up.in_flight
+                for other in self._upstreams.values():
+                    if other is not up and other.rate * waited > _FAIR_TRIAL:
+                        stuck &= ~other.has
+                names += [] if stuck else [name]
+        return names
+
     def weakest(self) -> str | None:
         """The upstream to trade for another: one that gave far less than the rest since the last call."""
         if (

@@ -84,6 +84,8 @@ class NixlReader:
     def fence(self, agent: Agent | None) -> None:
         """Returns once no read of `agent` can land."""
         with self._changed:
+            if agent is not self._agent:
+                return
             self.fencing += 1
             self._changed.wait_for(lambda: self._agent is not agent or not self._users)
             if agent and self._agent is agent:
@@ -122,11 +124,12 @@ class NixlLink:
     def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
         for region, group in itertools.groupby(pieces, self._pieces.region.__getitem__):
             batch = list(group)
-            while not self._transfer(region, [self._pieces.fragments(piece) for piece in batch]):
+            polled = [0.0]  # Across interruptions, or each fence would give a frozen source a new lease of time.
+            while not self._transfer(region, [self._pieces.fragments(piece) for piece in batch], polled):
                 pass
             yield from batch
 
-    def _transfer(self, region: int, parts: list[slice]) -> bool:
+    def _transfer(self, region: int, parts: list[slice], polled: list[float]) -> bool:
         """False if a fence interrupted it."""
         if self._stop_at != float("inf"):
             raise SourceError("reading over NIXL was stopped")
@@ -140,7 +143,7 @@ class NixlLink:
                     )
                     handle = agent.native.createXferReq(api.NIXL_READ, local, remote, source, b"", agent.backends)
                     self._reader.unfinished.add(handle)
-                    if done := self._complete(agent, handle):
+                    if done := self._complete(agent, handle, polled):
                         self._reader.unfinished.remove(handle)
                         agent.native.releaseXferReq(handle)
             finally:
@@ -148,12 +151,13 @@ class NixlLink:
                     self._left_unfinished.add(agent)
         return done
 
-    def _complete(self, agent: Agent, handle: int) -> bool:
-        started, stall = time.monotonic(), self._reader.settings.stall_timeout
+    def _complete(self, agent: Agent, handle: int, polled: list[float]) -> bool:
+        started, stall = time.monotonic() - polled[0], self._reader.settings.stall_timeout
         status = agent.native.postXferReq(handle, b"")
         while status == agent.api.NIXL_IN_PROG:
             now = time.monotonic()
             if self._reader.fencing or now > self._stop_at:
+                polled[0] = now - started
                 return False
             if now - started > stall:
                 raise SourceError(f"no data moved over NIXL for {stall:g} s")

@@ -13,6 +13,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from modelexpress.errors import ConnectionLostError, SourceError
 from modelexpress.transport.ports import bind_address, first_free
@@ -32,13 +33,19 @@ _IOV_MAX = 1024
 _TICK = struct.pack("ll", 0, 250_000)
 
 
+class _Reader(NamedTuple):
+    sockets: list[socket.socket]
+    buffers: threading.Semaphore
+
+
 class TcpExporter:
     def __init__(self, weights: Weights, stall: float) -> None:
         self._count = len(weights.pieces)
         self._stall = stall
         self._access = AccessPool(weights, staged=True)
         self._lock = threading.Lock()
-        self._tickets: dict[bytes, list[socket.socket]] = {}
+        self._send_stall = stall / 3 if self._access.is_limited else stall
+        self._readers: dict[bytes, _Reader] = {}  # By ticket.
         self._ungreeted: list[socket.socket] = []
         self._threads: list[threading.Thread] = []
         self._listener: socket.socket | None = None
@@ -56,20 +63,21 @@ class TcpExporter:
     def admit(self, grant: peer_pb2.Grant) -> Iterator[None]:
         grant.tcp.port, grant.tcp.ticket = self._port, (ticket := secrets.token_bytes(_TICKET_BYTES))
         with self._lock:
-            self._tickets[ticket] = []
+            reader = self._readers[ticket] = _Reader([], threading.Semaphore(2 if self._access.is_limited else _LANES))
         try:
             yield
         finally:
             with self._lock:
-                _shut(self._tickets.pop(ticket, []))
+                self._readers.pop(ticket, None)
+                _shut(reader.sockets)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             _shut([self._listener] if self._listener else [])
-            for sockets in (self._ungreeted, *self._tickets.values()):
+            for sockets in (self._ungreeted, *(reader.sockets for reader in self._readers.values())):
                 _shut(sockets)
-            self._tickets.clear()
+            self._readers.clear()
         for thread in self._threads:
             thread.join()
 
@@ -95,14 +103,17 @@ class TcpExporter:
 
     def _serve(self, sock: socket.socket) -> None:
         with sock:
+            reader = None
             try:
-                if self._greet(sock):
-                    while True:
-                        self._answer(sock)
+                reader = self._greet(sock)
+                while reader:
+                    self._answer(sock, reader)
             except OSError as error:
                 log.debug("a reader's connection ended: %s", error)
+                with self._lock:
+                    _shut(reader.sockets if reader else [])
 
-    def _greet(self, sock: socket.socket) -> bool:
+    def _greet(self, sock: socket.socket) -> _Reader | None:
         hello = b""
         try:
             _prepare(sock)
@@ -110,13 +121,14 @@ class TcpExporter:
         finally:
             with self._lock:
                 self._ungreeted.remove(sock)
-                lanes = self._tickets.get(hello[len(MAGIC) :]) if hello.startswith(MAGIC) else None
-                admitted = lanes is not None and len(lanes) < _LANES
-                if lanes is not None and admitted:
-                    lanes.append(sock)
-        return admitted
+                reader = self._readers.get(hello[len(MAGIC) :]) if hello.startswith(MAGIC) else None
+                if reader and len(reader.sockets) < _LANES:
+                    reader.sockets.append(sock)
+                else:
+                    reader = None
+        return reader
 
-    def _answer(self, sock: socket.socket) -> None:
+    def _answer(self, sock: socket.socket, reader: _Reader) -> None:
         # A reader may idle for as long as it holds its lease.
         (count,) = struct.unpack("<I", _receive(sock, 4, float("inf")))
         if not 0 < count <= _LONGEST_REQUEST:
@@ -124,10 +136,10 @@ class TcpExporter:
         for piece in struct.unpack(f"<{count}I", _receive(sock, 4 * count, self._stall)):
             if piece >= self._count:
                 raise ConnectionError(f"it asked for piece {piece} of {self._count}")
-            with self._access.borrow() as access:
-                _move(
-                    lambda part: sock.sendmsg(part, (), socket.MSG_NOSIGNAL), access(piece).outgoing(piece), self._stall
-                )
+            # Frozen readers must give the staging buffers back before healthy ones give up on us.
+            with reader.buffers, self._access.borrow() as access:
+                buffers = access(piece).outgoing(piece)
+                _move(lambda part: sock.sendmsg(part, (), socket.MSG_NOSIGNAL), buffers, self._send_stall)
 
 
 class TcpLink:

@@ -15,6 +15,7 @@ class AccessPool:
 
     def __init__(self, weights: Weights, *, staged: bool) -> None:
         self._direct = weights.access() if all(isinstance(r, HostMemory) for r in weights.regions) else None
+        self.is_limited = self._direct is None
         # The last one returned goes out first, so that only as many digest buffers exist as are used at once.
         self._free: queue.LifoQueue[Callable[[int], Access]] = queue.LifoQueue()
         for _ in range(0 if self._direct else _DEVICE_ACCESSES):

@@ -24,7 +24,15 @@ _PROCESS_NAMES = re.compile(
 _HANDLE_NAMES = re.compile(r"(.*_)?(ptr|pid|fd|stream|local_rank|device_id|device_index)")
 _PROCESS_PACKAGES = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "queue", "socket", "threading", "typing", "weakref"),
-    *("modelexpress", "torch._dynamo", "torch._inductor", "torch._ops", "torch.distributed", "triton"),
+    *(
+        "modelexpress",
+        "torch._dynamo",
+        "torch._inductor",
+        "torch._ops",
+        "torch.distributed",
+        "torch.utils.hooks",
+        "triton",
+    ),
     *("transformers.configuration_utils", "transformers.generation", "transformers.tokenization_utils_base"),
 )
 _NUMBERS = (bool, int, float, type(None))

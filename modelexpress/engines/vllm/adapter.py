@@ -79,9 +79,9 @@ class VllmAdapter:
         self._revision = identity.revision
         return self.node, identity, topology_of(self._config, self._model_config).worker_rank(self._position())
 
-    def claim_scope(self) -> str:
-        """Only a replica that a source has refused knows its layout. Others wait for any replica of their id."""
-        return self._weights.layout.digest if self._weights else ""
+    def claim_scope(self, *, was_refused: bool) -> str:
+        """A replica that has built nothing does not know its layout, so the layout counts only after a refusal."""
+        return self._weights.layout.digest if self._weights and was_refused else ""
 
     def _position(self) -> Position:
         topology, groups = topology_of(self._config, self._model_config), self._coordinators()

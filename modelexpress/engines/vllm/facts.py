@@ -20,7 +20,7 @@ SCOPE = Scope(
             r"_multi_ctas_kv_counter_buffer|_nvfp4_fp8_out|_flag_buf|valid_counts|decode_requests|cache_lens",
             r"topk_indices_buffer|positions|max_(num_\w+|capture_size|tokens\w*|model_len|batch\w*)",
             # The machinery of loading and compiling.
-            r"weight_loader|_weight_loader|load_weights|_ckpt_modules|secondary_weights|_compiled\w*|compiled\w*",
+            r"_forward_method|weight_loader|_weight_loader|load_weights|_ckpt_modules|secondary_weights|_compiled\w*|compiled\w*",
         ]
     ),
     packages=(
