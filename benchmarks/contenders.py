@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 import modelexpress as mx
 from benchmarks.network import enter
-from benchmarks.peak import PeakMemory
 from tests.processes import MODELEXPRESS, ROOT, RegistryProcess, Remote, finish_all
 from tests.workers import IDENTITY, Worker
 
@@ -27,7 +26,8 @@ class Ours:
 
     def __init__(self, namespace, nbytes, count, **settings):
         enter(namespace)
-        self.peer = mx.Peer(mx.Settings(**settings))
+        self.settings = mx.Settings(**settings)
+        self.peer = mx.Peer(self.settings)
         self.weights = {f"t{n}": torch.zeros(nbytes // count, dtype=torch.uint8) for n in range(count)}
         gc.collect()  # Takes the page faults that a forked child would otherwise meet while it is timed.
 
@@ -36,13 +36,10 @@ class Ours:
             tensor.fill_(1)
         self.peer.share(IDENTITY, rank=0, weights=self.weights)
 
-    def load(self, watch_memory=False):
-        """Seconds for the whole call, or the memory that it added."""
-        meter = PeakMemory() if watch_memory else None
+    def load(self):
         started = time.monotonic()
         self.peer.load(IDENTITY, rank=0, weights=self.weights)
-        seconds = time.monotonic() - started
-        return (seconds, meter.stop()) if meter else seconds
+        return time.monotonic() - started
 
     def run(self, function):
         return function(self)
@@ -82,14 +79,14 @@ def ours(nbytes, sources, targets, **options):
         return max(finish_all([target.begin("load") for target in fleet.workers(targets)]))
 
 
-def ours_on_one_host(nbytes, count, transport, repeats, watch_memory=False):
+def ours_on_one_host(nbytes, count, transport, repeats):
     """One source, and a new target process for each repeat."""
     results = []
     with Fleet(nbytes, count, transport=transport) as fleet:
         fleet.sources([LOOPBACK])
         for _ in range(repeats):
             (target,) = fleet.workers([LOOPBACK])
-            results.append(target.load(watch_memory))
+            results.append(target.load())
             target.leave()
     return results
 

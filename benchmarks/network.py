@@ -20,7 +20,8 @@ class Network(contextlib.ExitStack):
         self._hosts = 0
         self.hub = self._namespace("hub")
         self.hub_address = "10.77.0.254"
-        _ip(f"ip -n {self.hub} link add switch type bridge")
+        # Without an address of its own, a bridge changes it as ports are added, and hosts keep the old one.
+        _ip(f"ip -n {self.hub} link add switch address 02:00:00:00:00:01 type bridge")
         _ip(f"ip -n {self.hub} addr add {self.hub_address}/24 dev switch")
         _ip(f"ip -n {self.hub} link set switch up")
 

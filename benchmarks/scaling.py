@@ -2,10 +2,32 @@
 
 from statistics import median
 
-from benchmarks.contenders import ours_on_one_host
+import modelexpress as mx
+from benchmarks.contenders import LOOPBACK, Fleet, ours_on_one_host
+from benchmarks.peak import PeakMemory
 from benchmarks.rows import at_most
 
 GIB = 1 << 30
+
+
+def load_again(worker):
+    worker.peer.close()
+    worker.peer = mx.Peer(worker.settings)
+    return worker.load()
+
+
+def time_and_memory(nbytes):
+    """One target loads several times, since making a new one of 8 GiB takes far longer than a pull."""
+    with Fleet(nbytes, transport="tcp") as fleet:
+        _, (target,) = fleet.sources([LOOPBACK]), fleet.workers([LOOPBACK])
+        added = target.run(memory_added_by_a_load)
+        return median(target.run(load_again) for _ in range(5)), added
+
+
+def memory_added_by_a_load(worker):
+    meter = PeakMemory()
+    worker.load()
+    return meter.stop()
 
 
 def run():
@@ -13,9 +35,7 @@ def run():
         small, large = (median(ours_on_one_host(GIB, count, transport, 3)) for count in (100_000, 200))
         measure_name = f"100,000 tensors against 200, 1 GiB over {transport.upper()}, time"
         yield at_most(measure_name, small / large, 3, f"{small:.2f} s and {large:.2f} s")
-    (short, little), (long, much) = (
-        ours_on_one_host(int(size * GIB), 200, "tcp", 1, watch_memory=True)[0] for size in (0.8, 8)
-    )
+    (short, little), (long, much) = (time_and_memory(int(size * GIB)) for size in (0.8, 8))
     yield at_most("8 GiB against 0.8 GiB over TCP, time", long / short, 11, f"{long:.2f} s and {short:.2f} s")
     added = f"{much / 1e6:.1f} MB and {little / 1e6:.1f} MB"
     yield at_most("The same, growth of the target's extra memory in MB", max(much - little, 0) / 1e6, 10, added)

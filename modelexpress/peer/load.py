@@ -90,14 +90,14 @@ class Load:
 
     def run(self) -> LoadReport:
         started = time.monotonic()
+        reason: str | None = None
         try:
             try:
                 self._from_peers()
-                reason = ""
             except LoadError as error:
                 reason = str(error)
             # Outside the handler, whose traceback would keep the first model alive beside the second.
-            summary = self._from_storage(reason) if reason else self._share_pulled()
+            summary = self._share_pulled() if reason is None else self._from_storage(reason)
         except BaseException:
             self._give_up_pull()
             self._release()
@@ -108,8 +108,8 @@ class Load:
         for piece, (_, worker_id, _) in self._receipts.items():
             by_source[worker_id] += self._weights.pieces.size[piece] if self._weights else 0
         return LoadReport(
-            origin="storage" if reason else "peer",
-            reason=reason,
+            origin="peer" if reason is None else "storage",
+            reason=summary.reason,
             seconds=time.monotonic() - started,
             bytes_by_source=dict(by_source),
             transport=summary.transport,
