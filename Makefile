@@ -19,10 +19,10 @@ test: test-quick test-official
 	.venv/bin/pytest tests/vllm tests/test_install.py
 
 # These mostly wait on other processes, so a few can run at once.
-test-quick: setup .build/upstream/.ready
+test-quick: setup .build/upstream/.ready .build/tools/.ready
 	.venv/bin/pytest -n 3 --ignore tests/vllm --ignore tests/test_install.py
 
-test-official: .build/official/.ready
+test-official: .build/official/.ready .build/tools/.ready
 	.build/official/bin/pytest tests/vllm -m "not generates"
 
 lint: setup .build/protoc/.ready
@@ -35,7 +35,7 @@ lint: setup .build/protoc/.ready
 proto: .build/protoc/.ready
 	ci/protoc.sh
 
-bench: setup .build/upstream/.ready
+bench: setup .build/upstream/.ready .build/tools/.ready
 	.venv/bin/python -m benchmarks $(ARGS)
 
 clean:
@@ -54,6 +54,10 @@ $(UV):
 .build/official/.ready: pyproject.toml $(REQ)/test.txt $(REQ)/vllm-official.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(INSTALL) --python $(@D) -e . -r $(REQ)/test.txt -r $(REQ)/vllm-official.txt
+	touch $@
+
+.build/tools/.ready: ci/tools.sh
+	ci/tools.sh
 	touch $@
 
 .build/protoc/.ready: $(REQ)/protoc.txt | $(UV)

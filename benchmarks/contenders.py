@@ -55,7 +55,7 @@ class Fleet(contextlib.ExitStack):
             if network
             else {}
         )
-        registry = RegistryProcess(**where)
+        registry = RegistryProcess(env={"MX_TLS_DIR": settings.get("tls_dir", "")}, **where)
         self.callback(registry.kill)
         self._arguments, self.settings = (nbytes, count), {"server_address": registry.address, **settings}
 
@@ -79,10 +79,10 @@ def ours(nbytes, sources, targets, **options):
         return max(finish_all([target.begin("load") for target in fleet.workers(targets)]))
 
 
-def ours_on_one_host(nbytes, count, transport, repeats):
+def ours_on_one_host(nbytes, count, transport, repeats, **settings):
     """One source, and a new target process for each repeat."""
     results = []
-    with Fleet(nbytes, count, transport=transport) as fleet:
+    with Fleet(nbytes, count, transport=transport, **settings) as fleet:
         fleet.sources([LOOPBACK])
         for _ in range(repeats):
             (target,) = fleet.workers([LOOPBACK])

@@ -1,14 +1,18 @@
 """One source and one target on this host, with nothing limiting the link."""
 
 import mmap
+import tempfile
+from pathlib import Path
 from statistics import median
 
 import torch
+import trustme
 
 from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_socket, upstream
-from benchmarks.rows import at_least, at_most
+from benchmarks.rows import Row, at_least, at_most
 from modelexpress.transport.tcp import TcpLink
 from modelexpress.weights.memory import HostMemory
+from tests.servers import certificates
 from tests.workers import IDENTITY
 
 GIB = 1 << 30
@@ -34,16 +38,22 @@ def share_as_is(worker):
 
 
 def run():
-    pair = [LOOPBACK] * 2
+    pair, ours = [LOOPBACK] * 2, {}
     others = (
         f"gloo {rate([gloo(GIB, pair) for _ in range(3)]):.1f}, "
         f"one socket {rate([plain_socket(GIB, pair) for _ in range(3)]):.1f}"
     )
     for transport, label, limit in [("tcp", "TCP", 4), ("nixl", "NIXL on one host", 1)]:
         times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=transport == "tcp", repeats=REPEATS)
-        mine = rate(ours_on_one_host(GIB, 200, transport, REPEATS))
+        mine = ours[transport] = rate(ours_on_one_host(GIB, 200, transport, REPEATS))
         beside = f"GB/s: ours {mine:.1f}, upstream {rate(times):.1f}" + (f", {others}" if transport == "tcp" else "")
         yield at_least(f"1 GiB over {label}, speed against upstream", mine / rate(times), limit, beside)
+
+    with tempfile.TemporaryDirectory() as folder:
+        secured = rate(ours_on_one_host(GIB, 200, "tcp", 3, tls_dir=certificates(Path(folder), trustme.CA())))
+    yield Row(
+        "1 GiB over TCP with TLS, speed against without", secured / ours["tcp"], "none", True, f"{secured:.1f} GB/s"
+    )
 
     with Fleet(GIB, transport="nixl") as fleet:
         (source,), (target,) = fleet.sources([LOOPBACK]), fleet.workers([LOOPBACK])

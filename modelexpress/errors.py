@@ -4,25 +4,49 @@
 class ModelExpressError(Exception):
     """Base class. The message names the cause and, where there is one, the remedy."""
 
+    kind = "error"  # The `reason` label of a load that this sends to storage. There are only a few.
+
+    def __init__(self, *args: object, kind: str = "") -> None:
+        super().__init__(*args)
+        self.kind = kind or self.kind
+
 
 class SettingsError(ModelExpressError, ValueError):
     """A setting or an argument has a value that we cannot use."""
+
+    kind = "settings"
 
 
 class IdentityError(ModelExpressError, ValueError):
     """We cannot establish which weights these are."""
 
+    kind = "identity"
+
 
 class WeightsError(ModelExpressError):
     """This process holds weights that cannot be described, sent or filled."""
+
+    kind = "weights"
 
 
 class RegistryError(ModelExpressError, RuntimeError):
     """The registry did not answer, or refused the request."""
 
+    kind = "registry"
+
+
+class StoreError(RegistryError):
+    """The registry's store did not answer."""
+
+
+class LimitError(ModelExpressError):
+    """Something is larger than modelexpress.limits allows."""
+
 
 class TransportError(ModelExpressError):
     """This process cannot use a transport."""
+
+    kind = "transport"
 
 
 class SourceError(ModelExpressError):
@@ -43,3 +67,5 @@ class LoadError(ModelExpressError):
 
 class NoSourceError(LoadError):
     """No usable source is left, though a new one may yet appear."""
+
+    kind = "source_failed"

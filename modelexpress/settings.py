@@ -4,15 +4,17 @@ import os
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from modelexpress import limits
 from modelexpress.errors import SettingsError
 
 DEFAULT_REGISTRY_PORT = 8001
 
 # Names from existing deployments. Each wins over the MX_* name of the same setting.
 OLDER_NAMES = {"server_address": "MODEL_EXPRESS_URL", "log_level": "MODEL_EXPRESS_LOG_LEVEL"}
+TOKEN_PATTERN = r"[!-~]+"
 
 _HOST = r"\[[0-9a-fA-F:.]+\]|[\w.-]+"
 _Lower = BeforeValidator(lambda value: str(value).strip().lower())
@@ -59,10 +61,12 @@ class StorageSettings(BaseSettings):
         except ValidationError as invalid:
             problems = []
             for error in invalid.errors():
-                field = str(error["loc"][0])
-                value = "" if "token" in field else f"={error['input']!r}"
                 problem = error["msg"].removeprefix("Value error, ")
-                problems.append(f"{names.get(field, field)}{value} is invalid: {problem}")
+                for field in map(str, error["loc"][:1]):
+                    may_be_secret = "token" in field or "@" in str(error["input"])
+                    value = "" if may_be_secret else f"={error['input']!r}"
+                    problem = f"{names.get(field, field)}{value} is invalid: {problem}"
+                problems.append(problem)
             raise SettingsError("; ".join(problems)) from None
 
 
@@ -71,6 +75,9 @@ class Settings(StorageSettings):
 
     server_address: str = ""
     auth_token: SecretStr = SecretStr("")
+    auth_token_path: str = ""
+    tls_dir: str = ""
+    tls_mutual: Annotated[bool, _Lower] = False
     transport: Annotated[Literal["auto", "nixl", "tcp"], _Lower] = "auto"
     nixl_backend: Annotated[Literal["UCX", "LIBFABRIC"], _Upper] = "UCX"
     worker_host: str = ""
@@ -87,7 +94,26 @@ class Settings(StorageSettings):
     heartbeat_interval_secs: _Seconds = 5
     # Three of the 30-second beats of upstream's clients.
     heartbeat_timeout_secs: _Seconds = 90
+    metrics_enabled: Annotated[bool | None, BeforeValidator(lambda value: str(value).strip() if value else value)] = (
+        None
+    )
+    metrics_port: _Port = 0
     log_level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], _Upper] = "INFO"
+
+    @model_validator(mode="after")
+    def _check_access(self) -> "Settings":
+        if self.auth_token and self.auth_token_path:
+            raise SettingsError("MX_AUTH_TOKEN and MX_AUTH_TOKEN_PATH are both set. Keep one.")
+        if self.tls_mutual and not self.tls_dir:
+            raise SettingsError("MX_TLS_MUTUAL needs the certificates in MX_TLS_DIR")
+        if self.tls_dir and self.server_address.startswith("http://"):
+            raise SettingsError("MX_TLS_DIR is set, but the registry's address starts with http://. Use https://.")
+        return self
+
+    def port_for_metrics(self, default: int) -> int | None:
+        """Naming a port turns metrics on, unless they are expressly off."""
+        enabled = bool(self.metrics_port) if self.metrics_enabled is None else self.metrics_enabled
+        return self.metrics_port or default if enabled else None
 
     @field_validator("server_address")
     @classmethod
@@ -135,7 +161,7 @@ class Settings(StorageSettings):
     @classmethod
     def _check_token(cls, token: SecretStr) -> SecretStr:
         text = token.get_secret_value().strip()
-        if not re.fullmatch(r"[!-~]*", text):
+        if text and not re.fullmatch(TOKEN_PATTERN, text):
             raise SettingsError("expected printable ASCII without spaces")
         return SecretStr(text)
 
@@ -144,4 +170,6 @@ def _labels(text: str) -> dict[str, str]:
     pairs = [[part.strip() for part in pair.split("=")] for pair in text.split(",") if pair.strip()]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         raise SettingsError("expected labels such as zone=a,rack=12")
+    if len(pairs) > 32 or len(text) > limits.STRING_LENGTH:
+        raise SettingsError(f"expected at most 32 labels and {limits.STRING_LENGTH} characters")
     return {pair[0]: pair[1] for pair in pairs}

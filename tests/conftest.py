@@ -17,7 +17,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
 )
-for name in [name for name in os.environ if name.startswith(("MX_", "MODEL_EXPRESS_"))]:
+for name in [name for name in os.environ if name.startswith(("MX_", "MODEL_EXPRESS_", "REDIS_URL"))]:
     del os.environ[name]
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -85,6 +85,15 @@ def registry(start_registry, monkeypatch):
     registry = start_registry()
     monkeypatch.setenv("MX_SERVER_ADDRESS", registry.address)
     return registry
+
+
+@pytest.fixture
+def valkey(stack):
+    from tests.servers import Valkey
+
+    server = Valkey()
+    stack.callback(server.kill)
+    return server
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import multiprocessing.connection
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+TOOLS = ROOT / ".build/tools/bin"
 MODELEXPRESS = [sys.executable, "-m", "modelexpress"]
 
 # Children come from a fork server, which pays for importing torch and vLLM once.
@@ -99,10 +101,22 @@ def finish_all(remotes, timeout=150):
 
 
 class RegistryProcess:
-    def __init__(self, port=0, host="127.0.0.1", env=None, command=MODELEXPRESS, cwd=None):
+    def __init__(
+        self, port=0, host="127.0.0.1", env=None, command=MODELEXPRESS, cwd=None, store=None, log=None, arguments=()
+    ):
         self.process = subprocess.Popen(
-            [*command, "serve", "--host", host, "--port", str(port)],
+            [
+                *command,
+                "serve",
+                *arguments,
+                "--host",
+                host,
+                "--port",
+                str(port),
+                *(["--store", store] if store else []),
+            ],
             stdout=subprocess.PIPE,
+            stderr=log,
             text=True,
             env={**os.environ, **(env or {})},
             cwd=cwd,
@@ -117,6 +131,11 @@ class RegistryProcess:
         self.process.kill()
         self.process.wait()
         self.process.stdout.close()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_stopped(pid):

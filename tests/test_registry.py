@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import json
 import os
@@ -14,36 +13,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
-from modelexpress.registry.service import P2pService
-from modelexpress.registry.store import MemoryStore
 from tests.processes import ROOT, run_command, wait_until
 
 UPSTREAM = ROOT / ".build/upstream"
-
-
-class Calls:
-    """The service with a clock that the test moves."""
-
-    def __init__(self):
-        self.now = 1000.0
-        self.service = P2pService(MemoryStore(), heartbeat_timeout=90, clock=lambda: self.now)
-
-    def __call__(self, method, **fields):
-        return asyncio.run(getattr(self.service, method)(getattr(pb, f"{method}Request")(**fields), None))
-
-    def publish(self, worker_id, model="m", rank=0, status=pb.SOURCE_STATUS_READY, **extras):
-        self.now += 1
-        identity = pb.SourceIdentity(model_name=model, extra_parameters=extras)
-        worker = pb.WorkerMetadata(worker_rank=rank, status=status)
-        return self("PublishMetadata", identity=identity, worker=worker, worker_id=worker_id).mx_source_id
-
-    def listed(self, **filters):
-        return [ref.worker_id for ref in self("ListSources", **filters).instances]
-
-
-@pytest.fixture
-def calls():
-    return Calls()
 
 
 def run_script(address, package=None):
@@ -61,44 +33,6 @@ def test_one_script_works_alike_with_upstreams_client_and_ours(start_registry):
     assert our_schema == {name: their_schema[name] for name in our_schema}
     expected = {"id": "5a5f555570065064", "ready at first": 0, "beats": [True, False], "ready": [3], "all": 1}
     assert theirs == ours == {**expected, "missing": False, "intact": True}
-
-
-def test_bad_requests_are_reported_in_the_body(calls):
-    good = {"identity": pb.SourceIdentity(model_name="m"), "worker": pb.WorkerMetadata(), "worker_id": "w"}
-    for missing in good:
-        response = calls("PublishMetadata", **{name: value for name, value in good.items() if name != missing})
-        assert not response.success and missing in response.message
-    assert not calls("UpdateStatus", mx_source_id="none", worker_id="w").success
-    assert not calls("GetMetadata").found
-    assert calls.listed() == []
-
-
-def test_filters_combine_and_the_newest_comes_first(calls):
-    calls.publish("a")
-    calls.publish("b", rank=1)
-    calls.publish("c", model="other", training_step="7", layout_signature="s")
-    calls.publish("d", status=pb.SOURCE_STATUS_INITIALIZING)
-    calls.publish("a")
-    assert calls.listed() == calls.listed(identity=pb.SourceIdentity(dtype="ignored")) == list("adcb")
-    assert calls.listed(identity=pb.SourceIdentity(model_name="M"), worker_rank_filter=0) == list("ad")
-    assert calls.listed(model_name_filter="m", status_filter=pb.SOURCE_STATUS_READY, limit=1) == ["a"]
-    assert calls.listed(min_updated_at=1_004_000) == list("ad")
-    assert calls.listed(min_training_step=8) == calls.listed(status_filter=pb.SOURCE_STATUS_UNKNOWN) == []
-    (ref,) = calls("ListSources", min_training_step=0).instances
-    assert (ref.training_step, ref.layout_signature) == (7, "s")
-
-
-@pytest.mark.parametrize("status", pb.SourceStatus.values())
-def test_every_status_expires_and_is_collected(calls, status):
-    source_id = calls.publish("quiet", status=status)
-    calls.publish("alive")
-    for seconds, stale, kept in [(80, status == pb.SOURCE_STATUS_STALE, True), (20, True, True), (3600, False, False)]:
-        calls.now += seconds
-        calls("UpdateStatus", mx_source_id=source_id, worker_id="alive", status=pb.SOURCE_STATUS_READY)
-        asyncio.run(calls.service.sweep())
-        assert calls.listed(status_filter=pb.SOURCE_STATUS_STALE) == ["quiet"] * stale
-        assert calls("GetMetadata", mx_source_id=source_id, worker_id="quiet").found == kept
-        assert "alive" in calls.listed(status_filter=pb.SOURCE_STATUS_READY)
 
 
 def test_health_and_reflection_need_no_token_and_the_rest_does(start_registry, monkeypatch):

@@ -97,4 +97,5 @@ def test_the_package_the_registry_and_help_load_no_torch():
 def test_the_manual_lists_exactly_the_settings():
     listed = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
     real = {f"MX_{name.upper()}" for name in mx.Settings.model_fields} | set(OLDER_NAMES.values())
+    real |= {"MX_METADATA_BACKEND", "REDIS_URL"}
     assert {name for name in listed if name.isupper()} == real

@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+import trustme
 
 import modelexpress as mx
 from modelexpress.errors import SourceError, TransportError
@@ -19,6 +20,7 @@ from modelexpress.transport.tcp import MAGIC, TcpExporter
 from modelexpress.weights.memory import DeviceMemory, HostMemory
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
+from tests.servers import certificates
 from tests.workers import Worker, random_weights, same
 
 STALL = 0.5
@@ -37,9 +39,9 @@ class Exporting:
     cpu_share_while_idle = Worker.cpu_share_while_idle
 
     def __init__(self, transport, memory):
-        settings = mx.Settings(transport=transport)
+        settings = mx.Settings(transport=transport, stall_timeout=STALL)
         self.weights = as_weights(tensors_on(memory, 1), memory)
-        tcp = TcpExporter(self.weights, STALL)
+        tcp = TcpExporter(self.weights, settings)
         tcp.listen("127.0.0.1", 0)
         self.exporters = [tcp, *nixl_exporters(self.weights, settings)]
         self.leases = contextlib.ExitStack()
@@ -92,6 +94,7 @@ class Reading:
 PATHS = {
     "tcp": ("tcp", "host", None),
     "tcp staged": ("tcp", "staged", None),
+    "tcp tls": ("tcp", "host", None),
     "nixl": ("auto", "host", None),
     "nixl staged": ("auto", "staged", None),
     "nixl over ucx tcp": ("nixl", "host", "tcp,self"),
@@ -106,11 +109,14 @@ def paths(*names):
 
 
 @pytest.fixture
-def path(request, spawn, stack, monkeypatch):
+def path(request, spawn, stack, monkeypatch, tmp_path):
     """A source process, and a function that opens a reader of it in this one."""
     transport, memory, ucx = PATHS[request.param]
     if ucx:
         monkeypatch.setenv("UCX_TLS", ucx)
+    if "tls" in request.param:
+        monkeypatch.setenv("MX_TLS_DIR", certificates(tmp_path, trustme.CA()))
+        monkeypatch.setenv("MX_TLS_MUTUAL", "1")
     source = spawn(Exporting, transport, memory)
 
     def open_reader(elsewhere=False):
@@ -152,7 +158,7 @@ def test_a_killed_source_is_an_error(path):
         reader.read()
 
 
-@paths("tcp", "tcp staged", "nixl over ucx tcp", "tcp cuda")
+@paths("tcp", "tcp tls", "tcp staged", "nixl over ucx tcp", "tcp cuda")
 def test_a_frozen_source_stalls_and_its_late_bytes_change_nothing(path):
     source, open_reader = path
     reader = open_reader()
@@ -189,7 +195,7 @@ def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport
     assert source.grant() and source.process.is_alive()
 
 
-@paths("tcp", "tcp staged", "nixl", "tcp cuda", "nixl cuda")
+@paths("tcp", "tcp tls", "tcp staged", "nixl", "tcp cuda", "nixl cuda")
 def test_a_source_survives_a_reader_that_dies_while_it_is_paused(path):
     source, open_reader = path
     doomed = open_reader(elsewhere=True)
@@ -212,7 +218,7 @@ def test_an_aborted_link_reads_no_more(path):
         reader.read()
 
 
-@paths("tcp")
+@paths("tcp", "tcp tls")
 @pytest.mark.parametrize("end", ["end_leases", "close"])
 def test_tcp_serves_only_while_the_lease_lasts(path, end):
     source, open_reader = path

@@ -8,6 +8,7 @@ import typer
 
 from modelexpress.errors import ModelExpressError
 from modelexpress.settings import DEFAULT_REGISTRY_PORT
+from modelexpress.text import plain
 
 app = typer.Typer(
     help="Start an inference replica from a running peer's memory instead of from storage.",
@@ -17,6 +18,10 @@ app = typer.Typer(
 )
 
 _Model = Annotated[str, typer.Argument(help="A Hub id, a folder or an object-store URI, then any `vllm serve` flags.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Identity = Annotated[
+    str, typer.Argument(help="An mx_source_id that the registry knows, or a file of `identity --json`.")
+]
 _TAKES_ENGINE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -24,7 +29,10 @@ _TAKES_ENGINE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = DEFAULT_REGISTRY_PORT,
-    store: Annotated[str, typer.Option(help="Where to keep the records.")] = "memory://",
+    store: Annotated[
+        str | None,
+        typer.Option(help="memory://, or a redis:// or rediss:// URL that replicas share.", show_default="memory://"),
+    ] = None,
 ) -> None:
     """Run the registry."""
     from modelexpress.cli.serve import run
@@ -46,9 +54,7 @@ def verify(
 
 
 @app.command(context_settings=_TAKES_ENGINE_FLAGS)
-def identity(
-    context: typer.Context, model: _Model, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def identity(context: typer.Context, model: _Model, as_json: _Json = False) -> None:
     """Print the identity, its mx_source_id and each rank's shard. Starts no engine."""
     from modelexpress.cli.identity import run
 
@@ -63,9 +69,37 @@ def seal(folder: Annotated[Path, typer.Argument(help="The checkpoint's folder.")
     run(folder)
 
 
+@app.command()
+def sources(
+    model: Annotated[str, typer.Argument(help="Only models whose name contains this.")] = "",
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing them, with the progress of pulls.")] = False,
+    as_json: _Json = False,
+) -> None:
+    """Show who serves what, who is pulling, and why a replica read storage."""
+    from modelexpress.cli.sources import run
+
+    run(model, watch, as_json)
+
+
+@app.command()
+def diff(left: _Identity, right: _Identity, as_json: _Json = False) -> None:
+    """Show why two identities differ, field by field."""
+    from modelexpress.cli.diff import run
+
+    run(left, right, as_json)
+
+
+@app.command()
+def doctor(as_json: _Json = False) -> None:
+    """Check whether this host is ready to load from peers."""
+    from modelexpress.cli.doctor import run
+
+    raise typer.Exit(0 if run(as_json) else 1)
+
+
 def main() -> None:
     try:
         app()
     except ModelExpressError as error:
-        print(f"modelexpress: {error}", file=sys.stderr)
+        print("modelexpress:", "\n".join(map(plain, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)

@@ -19,11 +19,11 @@ from modelexpress.cli.identity import resolve
 from modelexpress.cli.replica import Replica
 from modelexpress.errors import SettingsError
 from modelexpress.identity.topology import Topology
-from modelexpress.peer.report import rate_text, size_text
 from modelexpress.peer.source import Source
 from modelexpress.registry.client import MxClient
 from modelexpress.registry.server import embedded
 from modelexpress.settings import Settings
+from modelexpress.text import rate_text, size_text
 from modelexpress.wire import peer_pb2
 
 _PROMPTS = (
@@ -46,6 +46,8 @@ class Answers:
 
 def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float) -> bool:
     console = Console(markup=False, highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 160)
+    for name in ("MX_TLS_DIR", "MX_TLS_MUTUAL"):  # All is on loopback, which a cluster's certificate does not name.
+        os.environ.pop(name, None)
     environment = dict(os.environ)  # Before vLLM's config edits it.
     console.print("Reading the model's configuration")
     identity, topology, args = resolve(model, flags)

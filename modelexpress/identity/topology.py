@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from modelexpress import limits
 from modelexpress.errors import IdentityError
-from modelexpress.identity.source import is_index
+from modelexpress.identity.source import SourceIdentity, is_index
 
 
 class Position(NamedTuple):
@@ -65,3 +66,14 @@ class Topology:
         parts = [(axis, getattr(at, axis), getattr(self, axis)) for axis in axes]
         parts.append(("ep", (at.dp * self.pcp + at.pcp) * self.tp + at.tp, self.ep))
         return ", ".join(f"{axis} {rank}/{size}" for axis, rank, size in parts if size > 1) or "whole model"
+
+
+def expected_ranks(identity: SourceIdentity) -> list[int]:
+    """The worker ranks that a whole replica publishes, by the rule of `Topology.worker_rank`."""
+    extras = identity.extra_parameters
+    sizes = [extras.get(name, "1") for name in ("data_parallel_size", "prefill_context_parallel_size")]
+    dp, pcp = (int(size) if size.isdecimal() and len(size) < 10 else 1 for size in sizes)
+    pp, tp = identity.pipeline_parallel_size or 1, identity.tensor_parallel_size or 1
+    ranks = range(min(dp * pp * pcp * tp, limits.RECORDS))
+    # Only the last pipeline stage loads a draft model.
+    return [rank for rank in ranks if extras.get("role") != "draft" or rank // (pcp * tp) % pp == pp - 1]

@@ -9,15 +9,16 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import BusyError, NoSourceError, SourceError
 from modelexpress.identity.revision import advice
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.peer.share import MANIFEST_LABEL
 from modelexpress.peer.source import Source
 from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.registry import labels
 from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.weights.weights import Weights
 
 _ASKED_AT_ONCE = 8
+_LISTED_AT_FIRST = 16
 _STRAGGLER_SECONDS = 0.05
 _GIVE_UP_SECONDS = 3
 
@@ -31,10 +32,14 @@ class Finder:
         self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
 
     def find(self) -> list[Source]:
-        listed, deadline = self._listed(), time.monotonic() + _GIVE_UP_SECONDS
-        while (untried := [worker for worker in listed if worker not in self.failures]) and time.monotonic() < deadline:
-            if sources := self._ask(untried[:_ASKED_AT_ONCE]):
-                return sources
+        """The sources that were heard from last nearly always do, so the whole list is a second resort."""
+        for limit in (_LISTED_AT_FIRST, None):
+            listed, deadline = self.listed(limit), time.monotonic() + _GIVE_UP_SECONDS
+            while (untried := [name for name in listed if name not in self.failures]) and time.monotonic() < deadline:
+                if sources := self._ask(untried[:_ASKED_AT_ONCE]):
+                    return sources
+            if untried or len(listed) < _LISTED_AT_FIRST:
+                break
         raise self.nothing_left()
 
     def with_same_layout(self, sources: list[Source], weights: Weights) -> list[Source]:
@@ -57,18 +62,23 @@ class Finder:
         failures = [f"source {worker_id}: {why}" for worker_id, why in self.failures.items()]
         if len(failures) > 3:
             failures[3:] = [f"and {len(failures) - 3} more"]
+        if failures:
+            return NoSourceError("; ".join(failures), kind="layout" if self.refused else "source_failed")
         none = ["no source has this id and rank", advice(self._identity.revision)]
-        return NoSourceError("; ".join(filter(None, failures or none)))
+        return NoSourceError("; ".join(filter(None, none)), kind="no_source")
 
-    def _listed(self) -> list[str]:
+    def listed(self, limit: int | None = _LISTED_AT_FIRST) -> list[str]:
         """In an order that spreads a fleet's questions, and reaches every manifest before any a second time."""
         request = pb.ListSourcesRequest(
-            identity=to_wire(self._identity), status_filter=pb.SOURCE_STATUS_READY, worker_rank_filter=self._rank
+            identity=to_wire(self._identity),
+            status_filter=pb.SOURCE_STATUS_READY,
+            worker_rank_filter=self._rank,
+            limit=limit,
         )
-        listing = self._registry.call("ListSources", request, self._registry.patience)
+        listing = self._registry.call("ListSources", request)
         refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
         for ref in refs:
-            if why := self.refused.get(ref.topology.get(MANIFEST_LABEL, "")):
+            if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
                 self.failures.setdefault(ref.worker_id, why)
         random.Random().shuffle(refs)
         # A worker that has missed heartbeats is listed for a while yet, but is most likely dead.
@@ -76,7 +86,7 @@ class Finder:
         seen: Counter[str] = Counter()
         turns = {}
         for ref in sorted(refs, key=lambda ref: ref.updated_at < recent):
-            seen[manifest := ref.topology.get(MANIFEST_LABEL, "")] += 1
+            seen[manifest := ref.topology.get(labels.MANIFEST, "")] += 1
             turns[ref.worker_id] = seen[manifest]
         return sorted(turns, key=turns.__getitem__)
 

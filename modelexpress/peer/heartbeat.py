@@ -1,6 +1,7 @@
 """Keeps one source's record, and its place in its swarm, in the registry."""
 
 import logging
+import random
 import threading
 from collections.abc import Callable
 
@@ -12,6 +13,10 @@ from modelexpress.wire.swarm_pb2 import SyncRequest
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
+_FAREWELL_SECONDS = 0.5
+# Nobody waits for a later heartbeat, and giving up on a registry that is only busy would add to its work.
+_PATIENCE_SECONDS = 10
+_LONGEST_DELAY = 30
 
 
 class Heartbeat:
@@ -23,6 +28,7 @@ class Heartbeat:
         self._registry = registry
         self._record = record
         self._interval = interval
+        self._asked_delay = 0.0
         self._beat: pb.UpdateStatusRequest | None = None
         self._member: SyncRequest | None = None
         self._tried = threading.Event()
@@ -46,22 +52,28 @@ class Heartbeat:
                     log.warning("others cannot find this worker for now, and it keeps trying: %s", error)
                 failure = str(error)
             self._tried.set()
-            self._stopping.wait(min(self._interval, _RETRY_SECONDS) if failure else self._interval)
+            # After an outage, a large fleet must not come back all at once.
+            asked = self._asked_delay * (random.random() if failure else 1)
+            self._stopping.wait(max(min(self._interval, _RETRY_SECONDS) if failure else self._interval, asked))
         if self._beat and self._member:
             self._beat.status, self._member.state = pb.SOURCE_STATUS_STALE, SyncRequest.GONE
             try:
-                self._registry.call("UpdateStatus", self._beat)
-                self._registry.call_swarm("Sync", self._member)
+                self._registry.call("UpdateStatus", self._beat, _FAREWELL_SECONDS)
+                self._registry.call_swarm("Sync", self._member, _FAREWELL_SECONDS)
             except RegistryError as error:
                 log.debug("the record is left to expire: %s", error)
 
     def _announce(self) -> None:
         record, self._member = self._record()
+        self._member.heartbeat = self._beat is not None
+        registry = self._registry
+        patience = _PATIENCE_SECONDS if self._tried.is_set() else registry.timeout
         # First, so that whoever finds the record can also be assigned to us.
-        self._registry.call_swarm("Sync", self._member)
-        if self._beat and self._registry.call("UpdateStatus", self._beat).success:
+        answer = registry.call_swarm("Sync", self._member, patience)
+        self._asked_delay = min(answer.heartbeat_delay, _LONGEST_DELAY) if answer else 0
+        if self._beat and (answer.listed if answer else registry.call("UpdateStatus", self._beat, patience).success):
             return
-        response = self._registry.call("PublishMetadata", record)
+        response = registry.call("PublishMetadata", record, patience)
         if not response.success:
             raise RegistryError(f"the registry refused the record: {response.message}")
         self._beat = pb.UpdateStatusRequest(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelexpress.errors import BusyError
+from modelexpress.peer import metrics
 from modelexpress.swarm.timing import progress_delay
 from modelexpress.wire import peer_pb2
 
@@ -41,8 +42,10 @@ class Leases:
                 raise BusyError("it is withdrawing" if self._draining else "it has too many readers")
             self._leases.append(lease)
             self._changed.notify_all()
+        metrics.LEASES_GRANTED.inc()
         try:
-            yield lease
+            with metrics.LEASES.track_inprogress():
+                yield lease
         finally:
             with self._changed:
                 self._leases.remove(lease)

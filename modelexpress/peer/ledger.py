@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from modelexpress.errors import SourceError
+from modelexpress.peer import metrics
 from modelexpress.swarm.planner import Planner
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.memory import Access
@@ -36,6 +37,10 @@ class Ledger:
     @property
     def complete(self) -> bool:
         return self._planner.complete
+
+    @property
+    def progress(self) -> float:
+        return len(self._receipts) / max(self._manifest.count, 1)
 
     def is_starved(self) -> bool:
         with self._lock:
@@ -80,7 +85,9 @@ class Ledger:
 
     def verify(self, name: str, transport: str, piece: int, access: Access) -> None:
         if (digest := access.digest(piece)) != self._manifest[piece]:
+            metrics.DIGEST_FAILURES.inc()
             raise SourceError(f"piece {piece} failed its digest check, in {self._weights.names_in(piece)}")
+        metrics.PULLED[transport].inc(self._weights.pieces.size[piece])
         with self._lock:
             self._receipts[piece] = digest, name, transport
             self._planner.verified(name, piece, time.monotonic())

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 
 from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, RegistryError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer import metrics
 from modelexpress.peer.find import Finder
 from modelexpress.peer.ledger import Receipts
 from modelexpress.peer.node import Node
@@ -21,6 +22,8 @@ from modelexpress.peer.share import Shard, Share
 from modelexpress.peer.source import Source
 from modelexpress.peer.turn import Turn
 from modelexpress.peer.vote import Ballot, Verdict
+from modelexpress.registry.catalog import near_miss
+from modelexpress.text import plain
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
@@ -90,18 +93,20 @@ class Load:
 
     def run(self) -> LoadReport:
         started = time.monotonic()
-        reason: str | None = None
+        reason, kind = None, "none"
         try:
             try:
                 self._from_peers()
             except LoadError as error:
-                reason = str(error)
+                reason, kind = self._explain(error)
             # Outside the handler, whose traceback would keep the first model alive beside the second.
             summary = self._share_pulled() if reason is None else self._from_storage(reason)
         except BaseException:
             self._give_up_pull()
             self._release()
+            metrics.LOADS.labels("failed", kind).inc()
             raise
+        metrics.count_load(summary, kind, time.monotonic() - started)
         named = self._named
         log_load(named.identity.mx_source_id if named else "", named.rank if named else None, summary)
         by_source: Counter[str] = Counter()
@@ -114,6 +119,15 @@ class Load:
             bytes_by_source=dict(by_source),
             transport=summary.transport,
         )
+
+    def _explain(self, error: LoadError) -> tuple[str, str]:
+        """The reason for storage, as one line and as a metric's label."""
+        reason, kind, named = str(error), error.kind, self._named
+        if named and kind == "no_source":
+            with contextlib.suppress(ModelExpressError):
+                if miss := self._target.attempt(lambda: near_miss(named.node.registry, named.identity)):
+                    reason, kind = f"{reason}; {miss}", "near_miss"
+        return plain(" ".join(reason.split())), kind
 
     def _from_peers(self) -> None:
         """Raises LoadError, on every rank at once, when storage is the way."""
@@ -131,21 +145,21 @@ class Load:
                 self._agree(self._adopt)
                 return
             except NoSourceError as error:
-                reason = str(error)
+                reason, kind = str(error), error.kind
             # A source may have appeared just before the claim came free, so its holder has looked once more.
             if self._claim or pulls == _MOST_PULLS:
-                raise LoadError(reason)
-            self._wait(named, turn, reason)
+                raise LoadError(reason, kind=kind)
+            self._wait(named, turn, reason, kind)
 
     def _find(self, named: _Named, turn: Turn) -> list[Source]:
         try:
             return [] if self._manifest else named.finder.find()
         except RegistryError as error:
             if turn.is_waiting:  # The turn decides how long an outage may last.
-                raise NoSourceError(str(error)) from None
+                raise NoSourceError(str(error), kind=error.kind) from None
             raise
 
-    def _wait(self, named: _Named, turn: Turn, reason: str) -> None:
+    def _wait(self, named: _Named, turn: Turn, reason: str, kind: str) -> None:
         target = self._target
         scope = self._agree_on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)))
         outcome = self._agree_on_text(
@@ -154,9 +168,10 @@ class Load:
         if outcome == "ours":
             self._claim = turn
         elif outcome == "overdue":
-            raise LoadError(f"{reason}; the replica that is reading storage took longer than MX_WAIT_TIMEOUT")
+            late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
+            raise LoadError(f"{reason}; {late}", kind="timeout")
         elif outcome != "look":
-            raise LoadError(reason)
+            raise LoadError(reason, kind=kind)
         turn.follow(scope, is_waiting=outcome == "look")
 
     def _identify(self) -> _Named:
@@ -261,11 +276,12 @@ class Load:
         try:
             return [self._target.attempt(step)], Ballot(Verdict.GO)
         except ModelExpressError as error:
-            return [], Ballot(Verdict.NO_SOURCE if isinstance(error, NoSourceError) else Verdict.STOP, str(error))
+            verdict = Verdict.NO_SOURCE if isinstance(error, NoSourceError) else Verdict.STOP
+            return [], Ballot(verdict, str(error), error.kind)
 
     @staticmethod
     def _raise_unless_go(own: Ballot, outcome: Ballot) -> None:
         if outcome.verdict != Verdict.GO:
             others = f"another rank of this replica cannot load from peers: {outcome.text}"
-            reason = own.text if own.verdict == outcome.verdict else others
-            raise NoSourceError(reason) if outcome.verdict == Verdict.NO_SOURCE else LoadError(reason)
+            reason, kind = (own.text, own.kind) if own.verdict == outcome.verdict else (others, "other_rank")
+            raise (NoSourceError if outcome.verdict == Verdict.NO_SOURCE else LoadError)(reason, kind=kind)

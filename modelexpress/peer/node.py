@@ -4,18 +4,20 @@ import multiprocessing.util
 import threading
 
 from modelexpress.errors import SettingsError
+from modelexpress.peer import metrics
 from modelexpress.peer.share import Shard, Share
 from modelexpress.registry.client import Connection
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.choice import warm_up
 from modelexpress.wire import peer_pb2
 
-# A start waits on the registry twice, to find sources and to publish, and may lose 5 s in all.
+# For one attempt. It leaves time for a second, which may reach another registry replica.
 _REGISTRY_SECONDS = 2
 
 
 class Node:
     def __init__(self, settings: Settings) -> None:
+        metrics.expose(settings)
         if not settings.server_address:
             raise SettingsError("MX_SERVER_ADDRESS is not set")
         self.settings = settings

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError
+from modelexpress.peer import metrics
 from modelexpress.peer.ledger import Ledger, Receipts
 from modelexpress.peer.share import Shard, Share
 from modelexpress.peer.source import Worker
@@ -18,6 +19,7 @@ from modelexpress.registry.client import Connection
 from modelexpress.settings import Settings
 from modelexpress.swarm.board import MOST_UPSTREAMS
 from modelexpress.swarm.timing import sync_delay
+from modelexpress.text import plain
 from modelexpress.transport.choice import Dialer
 from modelexpress.wire import swarm_pb2
 
@@ -62,8 +64,8 @@ class Pull:
         relay = DaemonExecutor().submit(self._open_relay)
         steering = DaemonExecutor().submit(self._steer, relay)
         try:
-            if not self._ledger.ended.wait(self._settings.transfer_timeout):
-                raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={self._settings.transfer_timeout:g} s")
+            if not self._ledger.ended.wait(limit := self._settings.transfer_timeout):
+                raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={limit:g} s", kind="timeout")
             if self._error and not self._ledger.complete:
                 raise self._error
         except BaseException:
@@ -158,7 +160,7 @@ class Pull:
         request = self._shard.membership(self._settings)
         request.endpoint, request.state = self._endpoint, state
         if state == request.PULLING:
-            request.keep_seconds = _KEEP_PULLING_SECONDS
+            request.keep_seconds, request.progress = _KEEP_PULLING_SECONDS, self._ledger.progress
         with self._lock:
             request.upstreams.extend(self._upstreams if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
@@ -170,7 +172,8 @@ class Pull:
         return answer
 
     def _fail(self, name: str, why: str) -> None:
-        log.debug("source %s: %s", name, why)
+        log.debug("source %s: %s", plain(name), plain(why))
+        metrics.FAILOVERS.inc()
         self._failures.setdefault(name, why)
         self._unreported.append(name)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from modelexpress.text import rate_text, size_text
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
@@ -19,17 +20,6 @@ class LoadReport:
     transport: str = ""
 
 
-def size_text(nbytes: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.2f} {unit}"
-    return f"{nbytes:.0f} B"
-
-
-def rate_text(nbytes: int, seconds: float) -> str:
-    return f"{size_text(nbytes / seconds)}/s" if seconds > 0 else "-"
-
-
 def log_load(source_id: str, rank: int | None, summary: peer_pb2.Summary) -> None:
     """The one line that each load writes."""
     fields = {
@@ -41,6 +31,6 @@ def log_load(source_id: str, rank: int | None, summary: peer_pb2.Summary) -> Non
         "bytes": summary.bytes and f'"{size_text(summary.bytes)}"',
         "seconds": f"{summary.seconds:.2f}",
         "rate": summary.bytes and f'"{rate_text(summary.bytes, summary.seconds)}"',
-        "reason": summary.reason and f'"{" ".join(summary.reason.split())}"',
+        "reason": summary.reason and f'"{summary.reason}"',
     }
     log.info("loaded: origin=%s %s", summary.origin, " ".join(f"{k}={v}" for k, v in fields.items() if v))

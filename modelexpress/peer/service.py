@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
+from modelexpress.access import tokens
 from modelexpress.errors import BusyError
 from modelexpress.peer.leases import MOST_LEASES, Leases
 from modelexpress.peer.threads import DaemonExecutor
-from modelexpress.registry.rpc import REFUSED_TOKEN, SERVER_OPTIONS, is_allowed
+from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.contract import Exporter
 from modelexpress.transport.ports import bind_address, first_free
 from modelexpress.weights.layout import Layout
 from modelexpress.wire import peer_pb2 as pb
 from modelexpress.wire import peer_pb2_grpc
+
+_LARGEST_REQUEST = 8 << 10  # A request holds only a worker id.
 
 
 class PeerService:
@@ -35,17 +38,18 @@ class PeerService:
         self._settings = settings
         self._server = grpc.server(
             DaemonExecutor(),  # type: ignore[arg-type]
-            options=SERVER_OPTIONS,
+            options=server_options(_LARGEST_REQUEST),
             maximum_concurrent_rpcs=4 * MOST_LEASES,
         )
         peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
     def listen(self, host: str) -> int:
         _, address = bind_address(host)
+        tokens.warn_if_open(self._settings, "weights", address)
 
         def bind(port: int) -> int:
             try:
-                return self._server.add_insecure_port(str(Address(address, port)))
+                return add_port(self._server, Address(address, port), self._settings)
             except RuntimeError:
                 raise OSError(f"port {port} is in use") from None
 
@@ -80,8 +84,8 @@ class PeerService:
             yield from self._leases.events(lease)
 
     def _check(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> None:
-        if not is_allowed(self._settings, context.invocation_metadata()):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
+        if not tokens.is_allowed(self._settings, context.invocation_metadata()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
         # A dead worker's port may since have gone to another, with other weights.
         if request.worker_id != self._worker_id:
             context.abort(grpc.StatusCode.NOT_FOUND, "another worker now has its port")

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from modelexpress import p2p_pb2
 from modelexpress.errors import TransportError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer import metrics
 from modelexpress.peer.heartbeat import Heartbeat
 from modelexpress.peer.leases import Leases
 from modelexpress.peer.service import PeerService
+from modelexpress.registry import labels
 from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Address, Settings
@@ -27,7 +29,7 @@ from modelexpress.wire import peer_pb2, swarm_pb2
 
 log = logging.getLogger(__name__)
 
-MANIFEST_LABEL = "modelexpress.manifest"
+_LONGEST_REASON = 600
 _DRAIN_SECONDS = 3
 
 
@@ -118,7 +120,7 @@ class _Offer:
             hints=shard.hints,
         )
         with contextlib.ExitStack() as stack:
-            self._tcp = TcpExporter(shard.weights, settings.stall_timeout)
+            self._tcp = TcpExporter(shard.weights, settings)
             exporters = [self._tcp, *nixl_exporters(shard.weights, settings)]
             for exporter in exporters:
                 stack.callback(exporter.close)
@@ -143,6 +145,8 @@ class _Offer:
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
         self._stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
+        metrics.SHARES.inc()
+        self._stack.callback(metrics.SHARES.dec)
 
     def close(self) -> None:
         self._stack.close()
@@ -150,13 +154,19 @@ class _Offer:
     def _records(self) -> tuple[p2p_pb2.PublishMetadataRequest, swarm_pb2.SyncRequest]:
         shard, member = self._shard, self._shard.membership(self._settings)
         member.endpoint, member.state = self.listen(), member.COMPLETE
+        summary = self._description.summary
+        notes = {
+            labels.MANIFEST: shard.manifest.id,
+            labels.ORIGIN: summary.origin,
+            labels.REASON: summary.reason[:_LONGEST_REASON],
+        }
         worker = p2p_pb2.WorkerMetadata(
             worker_rank=shard.rank,
             status=p2p_pb2.SOURCE_STATUS_READY,
             updated_at=int(time.time() * 1000),
             worker_grpc_endpoint=member.endpoint,
             accelerator="cuda" if any(device.type == "cuda" for device in shard.weights.spans.devices) else "cpu",
-            topology={**member.place, MANIFEST_LABEL: shard.manifest.id},
+            topology={**member.place, **{name: note for name, note in notes.items() if note}},
         )
         identity = to_wire(shard.identity)
         return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=shard.worker_id), member

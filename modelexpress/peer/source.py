@@ -7,10 +7,14 @@ from typing import Any
 
 import grpc
 
+from modelexpress import limits
+from modelexpress.access.tls import PEER_NAME
+from modelexpress.access.tokens import credentials
 from modelexpress.errors import BusyError, ConnectionLostError, SettingsError, SourceError
 from modelexpress.peer.threads import DaemonExecutor
-from modelexpress.registry.rpc import credentials, explain, open_channel
+from modelexpress.registry.rpc import explain, open_channel
 from modelexpress.settings import Address, Settings
+from modelexpress.text import plain
 from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.weights import Weights
@@ -27,23 +31,23 @@ class Worker:
     def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
         self.worker_id, self.endpoint = worker_id, endpoint
         self._request = pb.ShareRequest(worker_id=worker_id)
-        self._metadata = credentials(settings)
+        self._settings = settings
 
     def __str__(self) -> str:
-        return f"source {self.worker_id}"
+        return f"source {plain(self.worker_id)}"
 
     @property
     def address(self) -> Address:
         try:
             return Address.parse(self.endpoint)
         except SettingsError:
-            raise SourceError(f"its record has no usable endpoint ({self.endpoint!r})") from None
+            raise SourceError(f"its record has no usable endpoint ({self.endpoint[:100]!r})") from None
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[tuple[pb.Grant, Iterator[pb.News]]]:
         """Yields the grant, and the news, which raises SourceError when the lease ends."""
         with self._stub() as stub:
-            events = stub.Lease(self._request, metadata=self._metadata)
+            events = stub.Lease(self._request, metadata=credentials(self._settings))
             try:
                 try:
                     first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(_ANSWER_SECONDS)
@@ -55,7 +59,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _stub(self) -> Iterator[Any]:
-        with _translated("it did not answer"), open_channel(self.address) as channel:
+        with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
             yield PeerServiceStub(channel)
 
 
@@ -65,13 +69,13 @@ class Source(Worker):
     def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
         super().__init__(worker_id, endpoint, settings)
         with self._stub() as stub:
-            self.description: pb.Description = stub.Describe(self._request, _ANSWER_SECONDS, self._metadata)
+            self.description: pb.Description = stub.Describe(self._request, _ANSWER_SECONDS, credentials(settings))
         self.manifest = Manifest.from_wire(self.description.manifest)
 
     def check_layout(self, weights: Weights) -> None:
         if self.manifest.layout_digest != weights.layout.digest:
             with self._stub() as stub:
-                layout = Layout.from_wire(stub.GetLayout(self._request, _ANSWER_SECONDS, self._metadata))
+                layout = Layout.from_wire(stub.GetLayout(self._request, _ANSWER_SECONDS, credentials(self._settings)))
             raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
         weights.scalar_writes(self.manifest)
 
@@ -82,9 +86,10 @@ def _news(events: Iterator[pb.LeaseEvent]) -> Iterator[pb.News]:
             if event.revoked:
                 break
             if event.HasField("news"):
-                if not 0 <= event.news.seat < event.news.seats <= 1024 or not event.news.pace >= 0:
+                news = event.news
+                if not (news.seat < news.seats <= 1024 and news.pace >= 0 and len(news.have) <= limits.PIECES // 8):
                     raise SourceError("its news is malformed")
-                yield event.news
+                yield news
     raise SourceError("it withdrew")
 
 
@@ -93,4 +98,7 @@ def _translated(what: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise _ERRORS.get(error.code(), SourceError)(f"{what} ({explain(error)})") from None
+        too_large = "larger than max" in (error.details() or "")  # It has the status of a busy source.
+        raise (SourceError if too_large else _ERRORS.get(error.code(), SourceError))(
+            f"{what} ({explain(error)})"
+        ) from None

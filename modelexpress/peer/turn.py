@@ -12,6 +12,7 @@ from modelexpress.registry.client import Connection
 from modelexpress.settings import Settings
 from modelexpress.swarm.claim import RENEW_SECONDS
 from modelexpress.swarm.timing import sync_delay
+from modelexpress.text import plain
 from modelexpress.wire.swarm_pb2 import ClaimRequest, ClaimResponse
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2
 # While a known holder is at work, a registry restart is no reason to start a second storage load.
 _OUTAGE_SECONDS = 4
+_RECOVERY_PAUSE_SECONDS = 0.25
 # An idle process's own threads stay well below these.
 _BUSY_CPU_SHARE = 0.05
 _BUSY_BYTES = 256 << 10
@@ -29,6 +31,7 @@ class Turn:
     def __init__(self, registry: Connection, settings: Settings, source_id: str, owner: str) -> None:
         self.is_waiting = False
         self._scope = ""
+        self._created = time.monotonic()
         self._watch_until = 0.0
         self._registry, self._settings, self._source_id, self._owner = registry, settings, source_id, owner
         self._waiting_for = ""
@@ -52,6 +55,9 @@ class Turn:
                     return "alone"
                 time.sleep(0.1)
                 continue
+            if answer.recovering and time.monotonic() - self._created < self._settings.wait_timeout:
+                time.sleep(_RECOVERY_PAUSE_SECONDS)
+                return "look"
             waited_for, self._waiting_for = self._waiting_for, answer.holder
             if answer.holder == self._owner:
                 self._waiting_for = ""
@@ -65,7 +71,7 @@ class Turn:
                 return "look" if waited_for or answered_at < self._watch_until else "alone"
             if self._waiting_since is None:
                 self._waiting_since = started
-                log.info("waiting for %s, which is reading %s from storage", answer.holder, self._source_id)
+                log.info("waiting for %s, which is reading %s from storage", plain(answer.holder), self._source_id)
             waited = time.monotonic() - self._waiting_since
             if waited > self._settings.wait_timeout:
                 return "overdue"
@@ -76,7 +82,7 @@ class Turn:
     @contextlib.contextmanager
     def renewing(self) -> Iterator[None]:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""
-        done = threading.Event()
+        done, self._waiting_for = threading.Event(), self._owner
 
         def renew() -> None:
             worked_at, before = time.monotonic(), work_done()

@@ -19,6 +19,7 @@ class Verdict(IntEnum):
 class Ballot(NamedTuple):
     verdict: Verdict
     text: str = ""
+    kind: str = ""  # Of the error. It stays with its own rank.
 
 
 def vote(groups: Sequence[dist.ProcessGroup], ballot: Ballot) -> Ballot:

@@ -2,62 +2,84 @@
 
 import socket
 import threading
+import time
 from typing import Any, TypeAlias
 
 import grpc
 
 from modelexpress import p2p_pb2 as pb
+from modelexpress.access import tls
+from modelexpress.access.tokens import credentials
 from modelexpress.errors import RegistryError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.registry.convert import to_wire
-from modelexpress.registry.rpc import credentials, explain, open_channel
+from modelexpress.registry.rpc import explain, open_channel
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 
 _Identity = SourceIdentity | pb.SourceIdentity
 _Status: TypeAlias = pb.SourceStatus.ValueType
+_LOCAL = f"localhost:{DEFAULT_REGISTRY_PORT}"
 _PATIENCE_WHEN_DOWN = 0.3
+# Time for another registry replica to take over, or for the store to restart. A start may lose 5 s in all.
+_RETRY_SECONDS = 3
+_OUTAGES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
 class Connection:
     """Calls the registry with a deadline, and remembers whether it answered."""
 
     def __init__(self, address: Address, settings: Settings, timeout: float) -> None:
+        """`timeout` is for one attempt."""
         self.address = address
         self.timeout = timeout
         self.is_down = False
-        self._metadata = credentials(settings)
+        self._settings = settings
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
+        # Unusable secrets are reported at once.
+        credentials(settings)
+        tls.for_client(settings)
 
     @property
     def patience(self) -> float:
         """How long a start or a stop may wait. It is short once the registry has already kept one waiting."""
-        return _PATIENCE_WHEN_DOWN if self.is_down else self.timeout
+        return _PATIENCE_WHEN_DOWN if self.is_down else max(self.timeout, _RETRY_SECONDS)
 
     def call(self, method: str, request: object, timeout: float | None = None) -> Any:
         return self._call(P2pServiceStub, method, request, timeout)
 
-    def call_swarm(self, method: str, request: object) -> Any:
+    def call_swarm(self, method: str, request: object, timeout: float | None = None) -> Any:
         """None from a registry that has only upstream's four calls."""
-        return self._call(SwarmServiceStub, method, request, self.patience)
+        return self._call(SwarmServiceStub, method, request, timeout)
 
     def _call(self, stub: type, method: str, request: object, timeout: float | None) -> Any:
-        with self._lock:
-            channel = self._channel = self._channel or open_channel(self.address)
-        try:
-            call = getattr(stub(channel), method)
-            response = call(request, timeout=timeout or self.timeout, metadata=self._metadata)
-        except grpc.RpcError as error:
-            if stub is SwarmServiceStub and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                return None
-            self.is_down = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-            if self.is_down:
-                # A channel that has failed refuses calls until its back-off ends; a new one tries at once.
-                self._channel = None
-            verb = "is unreachable" if self.is_down else "refused the call"
-            raise RegistryError(f"the registry at {self.address} {verb} ({explain(error)})") from None
+        """Every call may safely be repeated."""
+        started, patience, pause, cause = time.monotonic(), timeout or self.patience, 0.01, ""
+        retry_until = started + (0 if self.is_down else min(patience, _RETRY_SECONDS))
+        while True:
+            with self._lock:
+                channel = self._channel = self._channel or open_channel(self.address, self._settings)
+            allowed = min(timeout or self.timeout, started + patience - time.monotonic())
+            try:
+                response = getattr(stub(channel), method)(request, allowed, credentials(self._settings))
+                break
+            except grpc.RpcError as error:
+                code, cause = error.code(), cause or explain(error)
+                if code == grpc.StatusCode.UNIMPLEMENTED and stub is SwarmServiceStub:
+                    response = None
+                    break
+                if code not in _OUTAGES:
+                    self.is_down = False
+                    raise RegistryError(f"the registry at {self.address} refused the call ({explain(error)})") from None
+            # A channel that has failed refuses calls until its back-off ends. A new one may reach another replica.
+            self._channel = None
+            if time.monotonic() + pause >= retry_until:
+                self.is_down = True
+                raise RegistryError(f"the registry at {self.address} is unreachable ({cause})")
+            time.sleep(pause)
+            pause = min(2 * pause, 0.3)
         self.is_down = False
         return response
 
@@ -79,18 +101,26 @@ class Connection:
             self._channel = None
 
 
+def for_commands(settings: Settings) -> Connection:
+    """With no address set, the one at which `modelexpress serve` listens."""
+    return Connection(Address.parse(settings.server_address or _LOCAL), settings, timeout=10)
+
+
 class MxClient:
     """The registry's four calls, over the messages of `modelexpress.p2p_pb2`."""
 
     def __init__(self, server_url: str | None = None) -> None:
         settings = Settings(server_address=server_url) if server_url else Settings()
-        self.server_url = settings.server_address or f"localhost:{DEFAULT_REGISTRY_PORT}"
+        self.server_url = settings.server_address or _LOCAL
         self._connection = Connection(Address.parse(self.server_url), settings, timeout=30)
+
+    def _call(self, method: str, request: object) -> Any:
+        return self._connection.call(method, request, self._connection.timeout)
 
     def publish_metadata(self, identity: _Identity, worker: pb.WorkerMetadata, worker_id: str) -> str:
         """Returns the `mx_source_id`."""
         request = pb.PublishMetadataRequest(identity=to_wire(identity), worker=worker, worker_id=worker_id)
-        response = self._connection.call("PublishMetadata", request)
+        response = self._call("PublishMetadata", request)
         if not response.success:
             raise RegistryError(f"the registry refused the record: {response.message}")
         return str(response.mx_source_id)
@@ -99,12 +129,12 @@ class MxClient:
         self, identity: _Identity | None = None, status_filter: _Status | None = None
     ) -> pb.ListSourcesResponse:
         request = pb.ListSourcesRequest(identity=to_wire(identity) if identity else None, status_filter=status_filter)
-        response: pb.ListSourcesResponse = self._connection.call("ListSources", request)
+        response: pb.ListSourcesResponse = self._call("ListSources", request)
         return response
 
     def get_metadata(self, mx_source_id: str, worker_id: str) -> pb.GetMetadataResponse:
         request = pb.GetMetadataRequest(mx_source_id=mx_source_id, worker_id=worker_id)
-        response: pb.GetMetadataResponse = self._connection.call("GetMetadata", request)
+        response: pb.GetMetadataResponse = self._call("GetMetadata", request)
         return response
 
     def update_status(
@@ -118,7 +148,7 @@ class MxClient:
             status=status,
             source_load=source_load,
         )
-        return bool(self._connection.call("UpdateStatus", request).success)
+        return bool(self._call("UpdateStatus", request).success)
 
     def close(self) -> None:
         self._connection.close()

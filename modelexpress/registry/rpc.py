@@ -1,28 +1,41 @@
 """What our gRPC clients and servers have in common."""
 
-import hmac
-from collections.abc import Iterable, Sequence
-
 import grpc
 
+from modelexpress import limits
+from modelexpress.access import tls
 from modelexpress.settings import Address, Settings
+from modelexpress.text import plain
 
-_LARGEST_MESSAGE = 100 << 20  # What existing clients may send.
-_LIMITS = [("grpc.max_send_message_length", _LARGEST_MESSAGE), ("grpc.max_receive_message_length", _LARGEST_MESSAGE)]
+_Options = list[tuple[str, int | str]]
 
-SERVER_OPTIONS = [
-    *_LIMITS,
-    # With gRPC's default, a second server on a used port would silently take half of the calls.
-    ("grpc.so_reuseport", 0),
-    # Frees what a frozen or vanished client holds.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.max_ping_strikes", 0),
-]
-_CLIENT_OPTIONS = [
-    *_LIMITS,
+
+def _sizes(largest_received: int) -> _Options:
+    return [
+        ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", largest_received),
+    ]
+
+
+def server_options(largest_request: int) -> _Options:
+    return [
+        *_sizes(largest_request),
+        # With gRPC's default, a second server on a used port would silently take half of the calls.
+        ("grpc.so_reuseport", 0),
+        # By default, gRPC cancels calls once 1,000 are waiting, as they are when a fleet publishes again.
+        ("grpc.server.max_pending_requests", 20_000),
+        ("grpc.server.max_pending_requests_hard_limit", 40_000),
+        # Frees what a frozen or vanished client holds.
+        ("grpc.keepalive_time_ms", 20_000),
+        ("grpc.keepalive_timeout_ms", 10_000),
+        ("grpc.http2.ping_timeout_ms", 10_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+_CLIENT_OPTIONS: _Options = [
+    *_sizes(limits.MESSAGE_BYTES),
     # A new channel must not inherit an old one's failed connection and its back-off.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -31,27 +44,41 @@ _CLIENT_OPTIONS = [
 ]
 
 
-def open_channel(address: Address) -> grpc.Channel:
-    if address.tls:
-        return grpc.secure_channel(str(address), grpc.ssl_channel_credentials(), _CLIENT_OPTIONS)
-    return grpc.insecure_channel(str(address), _CLIENT_OPTIONS)
+def add_port(server: grpc.Server | grpc.aio.Server, address: Address, settings: Settings) -> int:
+    """Raises RuntimeError if the address cannot be bound. Each new connection gets the current certificate."""
+    if not tls.for_server(settings):
+        return server.add_insecure_port(str(address))
+
+    def current() -> grpc.ServerCertificateConfiguration | None:
+        found = tls.for_client(settings)
+        if not (found and found.key and found.chain):
+            return None
+        authority = found.authority if settings.tls_mutual else None
+        return grpc.ssl_server_certificate_configuration([(found.key, found.chain)], authority)
+
+    credentials = grpc.dynamic_ssl_server_credentials(current(), current, settings.tls_mutual)  # type: ignore[arg-type]
+    return server.add_secure_port(str(address), credentials)
 
 
-def credentials(settings: Settings) -> tuple[tuple[str, str], ...]:
-    token = settings.auth_token.get_secret_value()
-    return (("authorization", f"Bearer {token}"),) if token else ()
-
-
-def is_allowed(settings: Settings, metadata: Iterable[Sequence[str | bytes]] | None) -> bool:
-    given = next((str(value) for key, value in metadata or () if key == "authorization"), "")
-    return all(hmac.compare_digest(given.encode(), wanted.encode()) for _, wanted in credentials(settings))
-
-
-REFUSED_TOKEN = "the token is missing or wrong; set MX_AUTH_TOKEN as on the server"
+def open_channel(address: Address, settings: Settings, certified_name: str = "") -> grpc.Channel:
+    # Without the scheme, gRPC would take a host named "unix" for a local socket.
+    target, found = f"dns:///{address}", tls.for_client(settings)
+    if not found and not address.tls:
+        return grpc.insecure_channel(target, _CLIENT_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(*((found.authority, found.key, found.chain) if found else ()))
+    name: _Options = [("grpc.ssl_target_name_override", certified_name)] if certified_name else []
+    return grpc.secure_channel(target, credentials, _CLIENT_OPTIONS + name)
 
 
 def explain(error: grpc.RpcError) -> str:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer in time"
-    details = error.details() or ""
-    return "connection refused" if "Connection refused" in details else f"{error.code().name}: {details}"
+    details = plain((error.details() or "")[: limits.STRING_LENGTH])
+    if "Connection refused" in details:
+        return "connection refused"
+    if details.startswith("failed to connect") and any(
+        word in details.lower() for word in ("handshak", "closed", "verif")
+    ):
+        cause = details.partition("last error: ")[2] or details
+        return f"{cause}; check that MX_TLS_DIR and MX_TLS_MUTUAL agree on both sides"
+    return f"{error.code().name}: {details}"

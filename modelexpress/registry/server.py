@@ -2,79 +2,106 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, NoReturn
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from modelexpress import p2p_pb2, p2p_pb2_grpc
-from modelexpress.errors import RegistryError
-from modelexpress.registry.rpc import REFUSED_TOKEN, SERVER_OPTIONS, is_allowed
+from modelexpress import limits, p2p_pb2, p2p_pb2_grpc
+from modelexpress.access.tokens import warn_if_open
+from modelexpress.errors import RegistryError, StoreError
+from modelexpress.registry import metrics
+from modelexpress.registry.gate import Gate
+from modelexpress.registry.memory_store import MemoryStore
+from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.registry.service import P2pService
-from modelexpress.registry.store import MemoryStore, Store
+from modelexpress.registry.store import Store
 from modelexpress.registry.swarm import SwarmService
 from modelexpress.settings import Address, Settings
+from modelexpress.swarm.timing import heartbeat_delay
 from modelexpress.wire import swarm_pb2, swarm_pb2_grpc
+
+log = logging.getLogger(__name__)
 
 _P2P = p2p_pb2.DESCRIPTOR.services_by_name["P2pService"].full_name
 _SWARM = swarm_pb2.DESCRIPTOR.services_by_name["SwarmService"].full_name
+# Stays healthy through a store outage, which restarting the registry would not cure.
+_LIVENESS = "liveness"
+_CHECK_SECONDS = 0.5
 _SWEEP_SECONDS = 60
 _GRACE_SECONDS = 2
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    """Health and reflection stay open, so that probes need no secret."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if details.method.startswith("/grpc.") or is_allowed(self._settings, details.invocation_metadata):
-            return await continuation(details)
-        return grpc.unary_unary_rpc_method_handler(self._refuse)
-
-    @staticmethod
-    async def _refuse(request: object, context: Any) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSED_TOKEN)
-
-
 @contextlib.asynccontextmanager
 async def serving(address: Address, store: Store, settings: Settings) -> AsyncIterator[Address]:
-    """Yields the address in use, which has a real port if `address` has port 0."""
-    service = P2pService(store, settings.heartbeat_timeout_secs)
-    swarm = SwarmService(store)
-    health_service = health.aio.HealthServicer()
-    server = grpc.aio.server(interceptors=[_TokenCheck(settings)], options=SERVER_OPTIONS)
-    p2p_pb2_grpc.add_P2pServiceServicer_to_server(service, server)  # type: ignore[arg-type]
-    swarm_pb2_grpc.add_SwarmServiceServicer_to_server(swarm, server)  # type: ignore[arg-type]
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    """Yields the address in use, which has a real port if `address` has port 0. Closes the store."""
+    keeper = _Keeper(store, settings.heartbeat_timeout_secs)
+    server = grpc.aio.server(interceptors=[Gate(settings)], options=server_options(limits.MESSAGE_BYTES))
+    p2p_pb2_grpc.add_P2pServiceServicer_to_server(keeper.service, server)  # type: ignore[arg-type]
+    swarm_pb2_grpc.add_SwarmServiceServicer_to_server(keeper.swarm, server)  # type: ignore[arg-type]
+    health_pb2_grpc.add_HealthServicer_to_server(keeper.health, server)
     reflection.enable_server_reflection([_P2P, _SWARM, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    warn_if_open(settings, "the registry", address.host)
     try:
-        port = server.add_insecure_port(str(address))
+        port = add_port(server, address, settings)
     except RuntimeError:
         raise RegistryError(
             f"cannot listen on {address}: the port is in use, or the address is not this host's. "
             "Choose another with --host and --port."
         ) from None
+    await keeper.health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+    await keeper.look()
     await server.start()
-    await health_service.set(_P2P, health_pb2.HealthCheckResponse.SERVING)
-    sweeper = asyncio.create_task(_sweep(service, swarm))
+    keeping = asyncio.create_task(keeper.run())
     try:
         yield address._replace(port=port)
     finally:
-        sweeper.cancel()
-        await health_service.enter_graceful_shutdown()
+        keeping.cancel()
+        await keeper.health.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
+        await store.close()
 
 
-async def _sweep(service: P2pService, swarm: SwarmService) -> NoReturn:
-    while True:
-        await asyncio.sleep(_SWEEP_SECONDS)
-        await service.sweep()
-        await swarm.sweep()
+class _Keeper:
+    """Keeps the services in step with the store's health and size, and sweeps it."""
+
+    def __init__(self, store: Store, heartbeat_timeout: float) -> None:
+        self.health = health.aio.HealthServicer()
+        self.service, self.swarm = P2pService(store, heartbeat_timeout), SwarmService(store)
+        self._store, self._heartbeat_timeout = store, heartbeat_timeout
+        self._was_up = True
+        self._swept_at = time.monotonic()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            await self.look()
+
+    async def look(self) -> None:
+        try:
+            await self._store.check()
+            if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
+                self._swept_at = time.monotonic()
+                await self.service.sweep()
+                await self._store.forget_swarms()
+            metrics.RECORDS.set(records := await self._store.count())
+            self.swarm.heartbeat_delay = min(heartbeat_delay(records), self._heartbeat_timeout / 3)
+            if not self._was_up:
+                log.info("the store is back")
+            self._was_up = True
+        except StoreError as error:
+            if self._was_up:
+                log.error("the registry is unavailable, and keeps trying: %s", error)
+            self._was_up = False
+        metrics.STORE_UP.set(self._was_up)
+        answers = health_pb2.HealthCheckResponse
+        for name in ("", _P2P, _SWARM):
+            await self.health.set(name, answers.SERVING if self._was_up else answers.NOT_SERVING)
 
 
 @contextlib.contextmanager

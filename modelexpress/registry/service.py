@@ -1,60 +1,68 @@
 """The four calls of proto/p2p.proto."""
 
-import time
-from collections.abc import Callable
+from itertools import chain
 
+from modelexpress import limits
 from modelexpress import p2p_pb2 as pb
-from modelexpress.errors import IdentityError
+from modelexpress.errors import IdentityError, LimitError
 from modelexpress.registry.convert import from_wire
-from modelexpress.registry.store import Beat, Key, Record, Store
+from modelexpress.registry.store import Beat, Entry, Index, Store, record_key
 
 _KEEP_STALE_MS = 3_600_000
+_FULL = (
+    f"the registry is full: the limit is {limits.RECORDS:,} live records. Give a part of the fleet another registry."
+)
 
 
 class P2pService:
-    def __init__(self, store: Store, heartbeat_timeout: float, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: Store, heartbeat_timeout: float) -> None:
         self._store = store
         self._timeout_ms = int(heartbeat_timeout * 1000)
-        self._clock = clock
 
     def _now_ms(self) -> int:
-        return int(self._clock() * 1000)
+        return int(self._store.now() * 1000)
 
-    def _status(self, record: Record) -> pb.SourceStatus.ValueType:
+    def _status(self, entry: Entry) -> pb.SourceStatus.ValueType:
         """A worker that has gone quiet is stale, whatever it last said."""
-        expired = self._now_ms() - record.beat.at_ms > self._timeout_ms
-        return pb.SOURCE_STATUS_STALE if expired else record.beat.status
+        expired = self._now_ms() - entry.beat.at_ms > self._timeout_ms
+        return pb.SOURCE_STATUS_STALE if expired else entry.beat.status
 
-    async def sweep(self) -> None:
-        await self._store.delete_older(self._now_ms() - self._timeout_ms - _KEEP_STALE_MS)
+    async def sweep(self, keep_stale_ms: int = _KEEP_STALE_MS) -> None:
+        await self._store.delete_older(self._now_ms() - self._timeout_ms - keep_stale_ms)
 
     async def PublishMetadata(self, request: pb.PublishMetadataRequest, context: object) -> pb.PublishMetadataResponse:
         if not request.worker_id or not request.HasField("worker"):
             return pb.PublishMetadataResponse(message="a worker_id and a worker are required")
         try:
-            source_id = from_wire(request.identity).mx_source_id
+            entry = Entry(_reference(request), Beat(request.worker.status, self._now_ms()))
         except IdentityError as error:
             return pb.PublishMetadataResponse(message=f"the identity is invalid: {error}")
-        key = Key(source_id, request.worker_id, request.worker.worker_rank)
-        await self._store.put(
-            Record(key, request.identity, request.worker, Beat(request.worker.status, self._now_ms()))
+        except LimitError as error:
+            return pb.PublishMetadataResponse(message=str(error))
+        record = request.SerializeToString()
+        if not await self._store.put(entry, record):
+            await self.sweep(keep_stale_ms=0)
+            if not await self._store.put(entry, record):
+                return pb.PublishMetadataResponse(message=_FULL)
+        return pb.PublishMetadataResponse(
+            success=True, mx_source_id=entry.ref.mx_source_id, worker_id=request.worker_id
         )
-        return pb.PublishMetadataResponse(success=True, mx_source_id=source_id, worker_id=request.worker_id)
 
     async def UpdateStatus(self, request: pb.UpdateStatusRequest, context: object) -> pb.UpdateStatusResponse:
         if request.status not in pb.SourceStatus.values():
             return pb.UpdateStatusResponse(message=f"{request.status} is not a status")
-        key = Key(request.mx_source_id, request.worker_id, request.worker_rank)
+        key = record_key(request.mx_source_id, request.worker_rank, request.worker_id)
         load = request.source_load if request.HasField("source_load") else None
-        if not await self._store.beat(key, Beat(request.status, self._now_ms(), load)):
+        if _is_too_long(key) or not await self._store.beat(key, Beat(request.status, self._now_ms(), load)):
             return pb.UpdateStatusResponse(message="there is no such record; publish it again")
         return pb.UpdateStatusResponse(success=True)
 
     async def GetMetadata(self, request: pb.GetMetadataRequest, context: object) -> pb.GetMetadataResponse:
-        records = [r for r in await self._store.records(request.mx_source_id) if r.key.worker_id == request.worker_id]
-        if not records:
+        index = Index.worker(request.mx_source_id, request.worker_id)
+        entries = [] if _is_too_long(index) else await self._store.newest(index, 1)
+        if not entries or (stored := await self._store.record(entries[0].key)) is None:
             return pb.GetMetadataResponse(found=False)
-        record = max(records, key=lambda record: record.beat.at_ms)
+        record = pb.PublishMetadataRequest.FromString(stored)
         response = pb.GetMetadataResponse(
             found=True,
             worker=record.worker,
@@ -63,7 +71,7 @@ class P2pService:
             worker_id=request.worker_id,
         )
         worker = response.worker
-        worker.status, worker.updated_at = self._status(record), record.beat.at_ms
+        worker.status, worker.updated_at = self._status(entries[0]), entries[0].beat.at_ms
         if worker.HasField("tensor_source") and worker.tensor_source.tensors:
             del worker.tensors[:]
             worker.tensors.extend(worker.tensor_source.tensors)
@@ -72,41 +80,71 @@ class P2pService:
         return response
 
     async def ListSources(self, request: pb.ListSourcesRequest, context: object) -> pb.ListSourcesResponse:
+        response = pb.ListSourcesResponse()
         try:
-            source_id = from_wire(request.identity).mx_source_id if request.identity.model_name else None
-        except IdentityError:  # Nothing can have been published under it.
-            return pb.ListSourcesResponse()
-        records = [record for record in await self._store.records(source_id) if self._passes(record, request)]
-        records.sort(key=lambda record: record.beat.at_ms, reverse=True)
-        return pb.ListSourcesResponse(instances=map(_reference, records[: request.limit or None]))
+            index = _narrowest_index(request)
+        except (IdentityError, LimitError):  # Nothing can have been published under it.
+            return response
+        count = wanted = min(request.limit or limits.RECORDS, limits.RECORDS)
+        while True:
+            entries = await self._store.newest(index, count)
+            passed = self._filter(entries, request)
+            if len(passed) >= wanted or len(entries) < count:
+                break
+            count *= 8
+        for ref, beat in passed[:wanted]:
+            listed = response.instances.add(updated_at=beat.at_ms, source_load=beat.load)
+            listed.MergeFrom(ref)
+        return response
 
-    def _passes(self, record: Record, request: pb.ListSourcesRequest) -> bool:
-        step = _training_step(record)
-        checks = {
-            "status_filter": self._status(record) == request.status_filter,
-            "model_name_filter": record.identity.model_name == request.model_name_filter,
-            "worker_rank_filter": record.key.rank == request.worker_rank_filter,
-            "min_training_step": step is not None and step >= request.min_training_step,
-            "min_updated_at": record.beat.at_ms >= request.min_updated_at,
-        }
-        return all(checks.get(field.name, True) for field, _ in request.ListFields())
+    def _filter(self, entries: list[Entry], request: pb.ListSourcesRequest) -> list[Entry]:
+        if request.HasField("status_filter"):
+            entries = [e for e in entries if self._status(e) == request.status_filter]
+        if request.HasField("model_name_filter"):
+            entries = [e for e in entries if e.ref.model_name == request.model_name_filter]
+        if request.HasField("worker_rank_filter"):
+            entries = [e for e in entries if e.ref.worker_rank == request.worker_rank_filter]
+        if request.HasField("min_training_step"):
+            least = request.min_training_step
+            entries = [e for e in entries if e.ref.HasField("training_step") and e.ref.training_step >= least]
+        return [e for e in entries if e.beat.at_ms >= request.min_updated_at]
 
 
-def _training_step(record: Record) -> int | None:
-    text = record.identity.extra_parameters.get("training_step", "")
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 and int(text) < 2**64 else None
+def _is_too_long(key: str) -> bool:
+    """Such a key cannot be in the store, and is not sent there."""
+    return len(key) > 2 * limits.STRING_LENGTH
 
 
-def _reference(record: Record) -> pb.SourceInstanceRef:
+def _source_id(identity: pb.SourceIdentity) -> str:
+    limits.check("the identity's size in bytes", identity.ByteSize(), limits.IDENTITY_BYTES)
+    return from_wire(identity).mx_source_id
+
+
+def _narrowest_index(request: pb.ListSourcesRequest) -> str:
+    if not request.identity.model_name:
+        limits.check_strings(request.model_name_filter)
+        return Index.model(request.model_name_filter) if request.HasField("model_name_filter") else Index.ALL
+    source_id = _source_id(request.identity)
+    if request.HasField("worker_rank_filter"):
+        return Index.shard(source_id, request.worker_rank_filter)
+    return Index.source(source_id)
+
+
+def _reference(request: pb.PublishMetadataRequest) -> pb.SourceInstanceRef:
+    worker, extras = request.worker, request.identity.extra_parameters
+    source_id, step = _source_id(request.identity), extras.get("training_step", "")
+    limits.check("the number of labels", len(worker.topology), limits.LABELS)
+    names = request.worker_id, request.identity.model_name, worker.accelerator, worker.worker_grpc_endpoint
+    limits.check_strings(*names, extras.get("layout_signature", ""), *chain(*worker.topology.items()))
     return pb.SourceInstanceRef(
-        mx_source_id=record.key.source_id,
-        worker_id=record.key.worker_id,
-        model_name=record.identity.model_name,
-        worker_rank=record.key.rank,
-        accelerator=record.worker.accelerator,
-        updated_at=record.beat.at_ms,
-        training_step=_training_step(record),
-        layout_signature=record.identity.extra_parameters.get("layout_signature"),
-        topology=record.worker.topology,
-        source_load=record.beat.load,
+        mx_source_id=source_id,
+        worker_id=request.worker_id,
+        model_name=request.identity.model_name,
+        worker_rank=worker.worker_rank,
+        accelerator=worker.accelerator,
+        training_step=int(step)
+        if step.isascii() and step.isdigit() and len(step) <= 20 and int(step) < 2**64
+        else None,
+        layout_signature=extras.get("layout_signature"),
+        topology=worker.topology,
     )

@@ -1,101 +1,111 @@
-"""Where the registry keeps its records. They are soft state: workers publish again if they are lost."""
+"""Where the registry keeps its state. It is soft: workers say it all again if it is lost."""
 
-from collections import defaultdict
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 from modelexpress import p2p_pb2
-from modelexpress.errors import SettingsError
-from modelexpress.swarm.board import Board
+from modelexpress.swarm.board import Board, Member
 from modelexpress.swarm.claim import Claim
 
-
-class Key(NamedTuple):
-    source_id: str
-    worker_id: str
-    rank: int
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Beat:
-    """All that a heartbeat writes. It is apart from the metadata, which may list thousands of tensors."""
+class Beat(NamedTuple):
+    """All that a heartbeat writes. It is apart from the record, which may list thousands of tensors."""
 
     status: p2p_pb2.SourceStatus.ValueType
     at_ms: int
     load: float | None = None
 
 
-@dataclass(frozen=True)
-class Record:
-    key: Key
-    identity: p2p_pb2.SourceIdentity
-    worker: p2p_pb2.WorkerMetadata
+class Entry(NamedTuple):
+    """What a listing shows of a record."""
+
+    ref: p2p_pb2.SourceInstanceRef
     beat: Beat
+
+    @property
+    def key(self) -> str:
+        return record_key(self.ref.mx_source_id, self.ref.worker_rank, self.ref.worker_id)
+
+    @property
+    def indexes(self) -> list[str]:
+        ref = self.ref
+        return [
+            Index.ALL,
+            Index.model(ref.model_name),
+            Index.source(ref.mx_source_id),
+            Index.shard(ref.mx_source_id, ref.worker_rank),
+            Index.worker(ref.mx_source_id, ref.worker_id),
+        ]
+
+
+def record_key(source_id: str, rank: int, worker_id: str) -> str:
+    return f"{source_id}/{rank}/{worker_id}"
+
+
+class Index:
+    """Names of sets of records. Each is kept in heartbeat order, so a lookup costs what it returns."""
+
+    ALL = "all"
+
+    @staticmethod
+    def model(name: str) -> str:
+        return f"model/{name.lower()}"
+
+    @staticmethod
+    def source(source_id: str) -> str:
+        return f"source/{source_id}"
+
+    @staticmethod
+    def shard(source_id: str, rank: int) -> str:
+        return f"shard/{source_id}/{rank}"
+
+    @staticmethod
+    def worker(source_id: str, worker_id: str) -> str:
+        return f"worker/{source_id}/{worker_id}"
 
 
 class Store(Protocol):
-    async def put(self, record: Record) -> None: ...
+    """Any call may raise StoreError. tests/test_store.py holds each store to this."""
 
-    async def beat(self, key: Key, beat: Beat) -> bool:
+    def now(self) -> float:
+        """The time by which all registries on this store go."""
+
+    async def check(self) -> None:
+        """Raises unless the store takes writes."""
+
+    async def is_recovering(self) -> bool:
+        """Whether it has just lost its data, so that sources may exist that it does not list yet."""
+
+    async def close(self) -> None: ...
+
+    async def put(self, entry: Entry, record: bytes) -> bool:
+        """False if the record is new and the store is full."""
+
+    async def beat(self, key: str, beat: Beat) -> bool:
         """False if there is no such record."""
 
-    async def records(self, source_id: str | None) -> list[Record]:
-        """The records of one source id, or all of them."""
+    async def newest(self, index: str, count: int) -> list[Entry]: ...
+
+    async def record(self, key: str) -> bytes | None: ...
+
+    async def count(self) -> int: ...
 
     async def delete_older(self, at_ms: int) -> None: ...
 
-    def board(self, name: str) -> AbstractAsyncContextManager[Board]:
-        """For one caller at a time to read and change."""
+    async def board(self, swarm: str) -> Board:
+        """What is known of a swarm now. Changes to it last only if they are also made with the calls below."""
 
-    def claim(self, name: str) -> AbstractAsyncContextManager[Claim]:
-        """Likewise."""
+    async def join(self, swarm: str, member: Member) -> bool:
+        """Adds or replaces a member. False if it is new and the store is full."""
 
-    async def forget_swarms(self, now: float) -> None:
-        """Drops the boards and claims that nobody uses."""
+    async def leave(self, swarm: str, worker_id: str) -> None: ...
 
+    async def report(self, swarm: str, worker_id: str) -> None: ...
 
-class MemoryStore:
-    def __init__(self) -> None:
-        self._sources: dict[str, dict[Key, Record]] = {}
-        self._boards: defaultdict[str, Board] = defaultdict(Board)
-        self._claims: defaultdict[str, Claim] = defaultdict(Claim)
+    async def change_claim(self, name: str, change: Callable[[Claim], T]) -> T:
+        """Atomic across all registries. `change` may be called again, on a newer claim."""
 
-    def board(self, name: str) -> AbstractAsyncContextManager[Board]:
-        return nullcontext(self._boards[name])
-
-    def claim(self, name: str) -> AbstractAsyncContextManager[Claim]:
-        return nullcontext(self._claims[name])
-
-    async def forget_swarms(self, now: float) -> None:
-        for name, board in list(self._boards.items()):
-            board.expire(now)
-            if not board.members:
-                del self._boards[name]
-        for name in [name for name, claim in self._claims.items() if claim.is_forgettable(now)]:
-            del self._claims[name]
-
-    async def put(self, record: Record) -> None:
-        self._sources.setdefault(record.key.source_id, {})[record.key] = record
-
-    async def beat(self, key: Key, beat: Beat) -> bool:
-        record = self._sources.get(key.source_id, {}).get(key)
-        if record:
-            await self.put(replace(record, beat=beat))
-        return record is not None
-
-    async def records(self, source_id: str | None) -> list[Record]:
-        groups = self._sources.values() if source_id is None else [self._sources.get(source_id, {})]
-        return [record for group in groups for record in group.values()]
-
-    async def delete_older(self, at_ms: int) -> None:
-        for source_id, group in list(self._sources.items()):
-            self._sources[source_id] = {key: record for key, record in group.items() if record.beat.at_ms >= at_ms}
-            if not self._sources[source_id]:
-                del self._sources[source_id]
-
-
-def open_store(url: str) -> Store:
-    if url.partition("://")[0] != "memory":
-        raise SettingsError(f"there is no store for {url.partition('://')[0]!r}. The only one is memory://.")
-    return MemoryStore()
+    async def forget_swarms(self) -> None:
+        """Drops the members and claims that have expired."""

@@ -1,53 +1,101 @@
 """The calls of proto/swarm.proto."""
 
-import time
-from collections.abc import Callable
+import asyncio
+from dataclasses import replace
+from itertools import chain
 
-from modelexpress.registry.store import Store
+from modelexpress import limits, p2p_pb2
+from modelexpress.errors import LimitError
+from modelexpress.registry import labels, metrics
+from modelexpress.registry.store import Beat, Index, Store, record_key
 from modelexpress.swarm.board import Member
+from modelexpress.swarm.claim import Claim
 from modelexpress.wire import swarm_pb2 as pb
 
 _LONGEST_KEEP_SECONDS = 3600
 
 
 class SwarmService:
-    def __init__(self, store: Store, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._clock = clock
-
-    async def sweep(self) -> None:
-        await self._store.forget_swarms(self._clock())
+        self.heartbeat_delay = 0.0
 
     async def Sync(self, request: pb.SyncRequest, context: object) -> pb.SyncResponse:
-        now, response = self._clock(), pb.SyncResponse()
-        async with self._store.board(f"{request.mx_source_id}/{request.rank}/{request.manifest_id}") as board:
-            for worker_id in request.failed:
-                board.report(worker_id, now)
-            if request.state == pb.SyncRequest.GONE:
-                board.remove(request.worker_id)
-                return response
+        _check(request)
+        store, response = self._store, pb.SyncResponse()
+        swarm = _swarm(request.mx_source_id, request.rank, request.manifest_id)
+        for worker_id in request.failed[: limits.LABELS]:
+            metrics.REPORTS.inc()
+            await store.report(swarm, worker_id)
+        if request.state == request.GONE:
+            await store.leave(swarm, request.worker_id)
+            return response
+        now, keep = store.now(), max(0, min(_LONGEST_KEEP_SECONDS, request.keep_seconds))
+        if request.state == request.COMPLETE:
+            response.heartbeat_delay, keep = self.heartbeat_delay, max(keep, 3 * self.heartbeat_delay)
+        member = Member(
+            worker_id=request.worker_id,
+            endpoint=request.endpoint,
+            complete=request.state == request.COMPLETE,
+            place=dict(request.place),
+            upstreams=frozenset(request.upstreams),
+            expires=now + keep,
+            progress=max(0, min(1, request.progress)),
+        )
+        if not member.complete:
+            board, avoid = await store.board(swarm), set(request.avoid)
             board.expire(now)
-            member = Member(
-                worker_id=request.worker_id,
-                endpoint=request.endpoint,
-                complete=request.state == pb.SyncRequest.COMPLETE,
-                place=dict(request.place),
-                upstreams=frozenset(request.upstreams),
-                expires=now + min(_LONGEST_KEEP_SECONDS, request.keep_seconds),
-            )
             board.update(member)
-            if not member.complete:
-                avoid = set(request.avoid)
-                response.complete = board.count_complete(avoid, now)
-                for upstream in board.assign(member.worker_id, avoid, now):
-                    response.upstreams.add(worker_id=upstream.worker_id, endpoint=upstream.endpoint)
+            response.complete = board.count_complete(avoid, now)
+            for upstream in board.assign(member.worker_id, avoid, now):
+                response.upstreams.add(worker_id=upstream.worker_id, endpoint=upstream.endpoint)
+                member = replace(member, upstreams=member.upstreams | {upstream.worker_id})
+        if request.heartbeat:
+            key = record_key(request.mx_source_id, request.rank, request.worker_id)
+            response.listed = await store.beat(key, Beat(p2p_pb2.SOURCE_STATUS_READY, int(now * 1000)))
+        if not await store.join(swarm, member):
+            raise LimitError(f"the registry is full: the limit is {limits.RECORDS:,} workers")
         return response
 
     async def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimResponse:
-        now, action = self._clock(), request.action
-        async with self._store.claim(f"{request.mx_source_id}/{request.scope}") as claim:
-            if action in (request.RELEASE, request.ABANDON):
-                claim.release(request.owner, now, abandon=action == request.ABANDON)
-                return pb.ClaimResponse()
-            holder = claim.ask(request.owner, request.waiting_for, now, take=action == request.TAKE)
-        return pb.ClaimResponse(holder=holder)
+        limits.check_strings(request.mx_source_id, request.scope, request.owner, request.waiting_for)
+        store, action, name = self._store, request.action, f"{request.mx_source_id}/{request.scope}"
+        if action in (request.RELEASE, request.ABANDON):
+            abandon = action == request.ABANDON
+            await store.change_claim(name, lambda claim: claim.release(request.owner, store.now(), abandon=abandon))
+            return pb.ClaimResponse()
+        recovering = await store.is_recovering()
+
+        def ask(claim: Claim) -> str:
+            is_renewal = request.waiting_for == request.owner
+            take = action == request.TAKE and (is_renewal or not recovering)
+            return claim.ask(request.owner, request.waiting_for, store.now(), take=take)
+
+        holder = await store.change_claim(name, ask)
+        return pb.ClaimResponse(holder=holder, recovering=recovering and not holder)
+
+    async def ListPulls(self, request: pb.ListPullsRequest, context: object) -> pb.ListPullsResponse:
+        limits.check_strings(source_id := request.mx_source_id)
+        refs = [entry.ref for entry in await self._store.newest(Index.source(source_id), limits.RECORDS)]
+        swarms = {
+            _swarm(source_id, ref.worker_rank, ref.topology.get(labels.MANIFEST, "")): ref.worker_rank for ref in refs
+        }
+        boards = await asyncio.gather(*map(self._store.board, swarms))
+        response, now = pb.ListPullsResponse(), self._store.now()
+        for rank, board in zip(swarms.values(), boards, strict=True):
+            for m in board.members.values():
+                if not m.complete and m.expires > now:
+                    response.pulls.add(worker_id=m.worker_id, rank=rank, progress=m.progress, upstreams=m.upstreams)
+        return response
+
+
+def _swarm(source_id: str, rank: int, manifest_id: str) -> str:
+    return f"{source_id}/{rank}/{manifest_id}"
+
+
+def _check(request: pb.SyncRequest) -> None:
+    limits.check("the request's size in bytes", request.ByteSize(), limits.SWARM_REQUEST_BYTES)
+    limits.check("the number of labels", len(request.place), limits.LABELS)
+    limits.check("the number of upstreams", len(request.upstreams), limits.LABELS)
+    names = request.mx_source_id, request.manifest_id, request.worker_id, request.endpoint
+    limits.check_strings(*names, *request.upstreams, *request.failed, *chain(*request.place.items()))

@@ -10,7 +10,7 @@ MOST_READERS = 8
 # Upstreams are handed out over several calls. Given all at once, they could only be earlier arrivals, and the
 # upload of the last to arrive would go unused.
 _RELAYS_PER_CALL = 2
-_SUSPECT_SECONDS = 60
+SUSPECT_SECONDS = 60
 # A call must stay cheap in a swarm of thousands, so it looks at samples and seldom at every member.
 _SAMPLE = 24
 _EXPIRY_INTERVAL = 0.25
@@ -24,6 +24,7 @@ class Member:
     place: Mapping[str, str] = field(default_factory=dict)  # Labels such as its host and rack.
     upstreams: frozenset[str] = frozenset()
     expires: float = float("inf")
+    progress: float = 0  # The part of the pieces that it has, for display.
 
 
 class Board:
@@ -71,7 +72,7 @@ class Board:
     def report(self, worker_id: str, now: float) -> None:
         """A report may be the reader's own fault, so it makes a source a last resort and does not ban it."""
         if worker_id in self.members:
-            self._suspect_until[worker_id] = now + _SUSPECT_SECONDS
+            self._suspect_until[worker_id] = now + SUSPECT_SECONDS
 
     def count_complete(self, avoid: Collection[str], now: float) -> int:
         suspects = [name for name, until in self._suspect_until.items() if until > now]
@@ -121,6 +122,13 @@ class Board:
             self._readers[name] -= 1
             if not self._readers[name]:
                 del self._readers[name]
+
+
+def drop_empty(boards: dict[str, Board], now: float) -> None:
+    for name, board in list(boards.items()):
+        board.expire(now)
+        if not board.members:
+            del boards[name]
 
 
 def _distance(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[bool, int]:

@@ -31,5 +31,6 @@ class Claim:
             self.expires, self.released = now, True
             self.abandoned_until = now + _ABANDONED_SECONDS if abandon else 0
 
-    def is_forgettable(self, now: float) -> bool:
-        return now > self.expires + _ABANDONED_SECONDS
+    @property
+    def kept_until(self) -> float:
+        return self.expires + _ABANDONED_SECONDS

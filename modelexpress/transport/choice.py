@@ -63,7 +63,7 @@ class Dialer:
             except (SourceError, TransportError) as error:
                 log.log(logging.DEBUG if self._quiet else logging.WARNING, "using TCP: %s", error)
                 self._quiet = True
-        return TcpLink(host, grant.tcp, self.settings.stall_timeout)
+        return TcpLink(host, grant.tcp, self.settings)
 
     def pool(self, link: Link) -> AccessPool:
         with self._lock:

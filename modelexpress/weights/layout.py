@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from modelexpress import limits
 from modelexpress.errors import SourceError
 from modelexpress.weights.spans import Ints
 from modelexpress.wire import peer_pb2
@@ -43,9 +44,12 @@ class Layout:
     def from_wire(cls, message: peer_pb2.Layout) -> "Layout":
         if message.version != LAYOUT_VERSION:
             raise SourceError(f"its layout has format version {message.version}, and ours has {LAYOUT_VERSION}")
-        names = message.names.split("\0") if message.views else []
-        if len(message.views) != 24 * len(names):
+        count = message.names.count("\0") + 1 if message.views else 0
+        largest = max(count, len(message.forms), len(message.facts))
+        limits.check("its number of tensors or facts", largest, limits.TENSORS, SourceError)
+        if len(message.views) != 24 * count:
             raise SourceError("its layout is malformed: the views do not fit the names")
+        names = message.names.split("\0") if count else []
         views = np.frombuffer(message.views, "<i8").reshape(-1, 3)
         if np.any((views[:, 0] < 0) | (views[:, 0] >= len(message.forms))):
             raise SourceError("its layout is malformed: a view has no form")
@@ -56,6 +60,7 @@ class Layout:
             for key in sorted(ours.keys() | theirs.keys()):
                 if ours.get(key) != theirs.get(key):
                     here, there = ours.get(key, "absent"), theirs.get(key, "absent")
+                    key, there = key[: limits.STRING_LENGTH], there[: limits.STRING_LENGTH]
                     return f"{key or 'the model'} is {here} here and {there} there"
         return "its digest does not fit its description"
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import xxhash
 
+from modelexpress import limits
 from modelexpress.errors import SourceError
 from modelexpress.weights.digest import DIGEST_BYTES
 from modelexpress.weights.scalars import Place, Scalar
@@ -34,6 +35,8 @@ class Manifest:
         return xxhash.xxh3_128_hexdigest(text.encode() + self.piece_digests)
 
     def to_wire(self) -> peer_pb2.Manifest:
+        limits.check("the number of pieces", self.count, limits.PIECES)
+        limits.check("the number of scalars", len(self.scalars), limits.SCALARS)
         message = peer_pb2.Manifest(layout_digest=self.layout_digest, piece_digests=self.piece_digests)
         for (owner, key), value in self.scalars.items():
             scalar = message.scalars.add(owner=owner, key=key)
@@ -45,6 +48,8 @@ class Manifest:
     def from_wire(cls, message: peer_pb2.Manifest) -> "Manifest":
         if len(message.piece_digests) % DIGEST_BYTES:
             raise SourceError("its manifest is malformed: a digest is cut short")
+        limits.check("its number of pieces", len(message.piece_digests) // DIGEST_BYTES, limits.PIECES, SourceError)
+        limits.check("its number of scalars", len(message.scalars), limits.SCALARS, SourceError)
         scalars = {}
         for scalar in message.scalars:
             field = scalar.WhichOneof("value")

@@ -65,6 +65,8 @@ class SyncRequest(google.protobuf.message.Message):
     UPSTREAMS_FIELD_NUMBER: builtins.int
     AVOID_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
     """These three name the swarm. The manifest id covers the layout."""
     rank: builtins.int
@@ -75,6 +77,10 @@ class SyncRequest(google.protobuf.message.Message):
     state: global___SyncRequest.State.ValueType
     keep_seconds: builtins.float
     """The worker is forgotten after this long without another call."""
+    progress: builtins.float
+    """The part of the pieces that a pulling worker has, from 0 to 1."""
+    heartbeat: builtins.bool
+    """Also counts as UpdateStatus(READY) for the worker's record, so that a heartbeat is one call."""
     @property
     def place(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Labels such as host and rack."""
@@ -105,8 +111,10 @@ class SyncRequest(google.protobuf.message.Message):
         upstreams: collections.abc.Iterable[builtins.str] | None = ...,
         avoid: collections.abc.Iterable[builtins.str] | None = ...,
         failed: collections.abc.Iterable[builtins.str] | None = ...,
+        progress: builtins.float = ...,
+        heartbeat: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "heartbeat", b"heartbeat", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "progress", b"progress", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -132,8 +140,14 @@ class SyncResponse(google.protobuf.message.Message):
 
     UPSTREAMS_FIELD_NUMBER: builtins.int
     COMPLETE_FIELD_NUMBER: builtins.int
+    LISTED_FIELD_NUMBER: builtins.int
+    HEARTBEAT_DELAY_FIELD_NUMBER: builtins.int
     complete: builtins.int
     """How many workers hold every piece, less those avoided or reported."""
+    listed: builtins.bool
+    """Whether the heartbeat found its record."""
+    heartbeat_delay: builtins.float
+    """A busy registry asks for at least this many seconds until the next heartbeat."""
     @property
     def upstreams(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SyncResponse.Upstream]: ...
     def __init__(
@@ -141,8 +155,10 @@ class SyncResponse(google.protobuf.message.Message):
         *,
         upstreams: collections.abc.Iterable[global___SyncResponse.Upstream] | None = ...,
         complete: builtins.int = ...,
+        listed: builtins.bool = ...,
+        heartbeat_delay: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "upstreams", b"upstreams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "heartbeat_delay", b"heartbeat_delay", "listed", b"listed", "upstreams", b"upstreams"]) -> None: ...
 
 global___SyncResponse = SyncResponse
 
@@ -185,7 +201,7 @@ class ClaimRequest(google.protobuf.message.Message):
     """The same for all ranks of a replica."""
     action: global___ClaimRequest.Action.ValueType
     waiting_for: builtins.str
-    """The holder that the caller last heard of."""
+    """The holder that the caller last heard of, which is itself when it renews."""
     def __init__(
         self,
         *,
@@ -204,13 +220,71 @@ class ClaimResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOLDER_FIELD_NUMBER: builtins.int
+    RECOVERING_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """Empty if there is none."""
+    recovering: builtins.bool
+    """The store has just lost its data, and gives out no new claim until the sources have had time to return."""
     def __init__(
         self,
         *,
         holder: builtins.str = ...,
+        recovering: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holder", b"holder"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["holder", b"holder", "recovering", b"recovering"]) -> None: ...
 
 global___ClaimResponse = ClaimResponse
+
+@typing.final
+class ListPullsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MX_SOURCE_ID_FIELD_NUMBER: builtins.int
+    mx_source_id: builtins.str
+    def __init__(
+        self,
+        *,
+        mx_source_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mx_source_id", b"mx_source_id"]) -> None: ...
+
+global___ListPullsRequest = ListPullsRequest
+
+@typing.final
+class ListPullsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Pull(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        WORKER_ID_FIELD_NUMBER: builtins.int
+        RANK_FIELD_NUMBER: builtins.int
+        PROGRESS_FIELD_NUMBER: builtins.int
+        UPSTREAMS_FIELD_NUMBER: builtins.int
+        worker_id: builtins.str
+        rank: builtins.int
+        progress: builtins.float
+        @property
+        def upstreams(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            worker_id: builtins.str = ...,
+            rank: builtins.int = ...,
+            progress: builtins.float = ...,
+            upstreams: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["progress", b"progress", "rank", b"rank", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
+
+    PULLS_FIELD_NUMBER: builtins.int
+    @property
+    def pulls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListPullsResponse.Pull]: ...
+    def __init__(
+        self,
+        *,
+        pulls: collections.abc.Iterable[global___ListPullsResponse.Pull] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pulls", b"pulls"]) -> None: ...
+
+global___ListPullsResponse = ListPullsResponse

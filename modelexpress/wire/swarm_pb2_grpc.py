@@ -24,6 +24,11 @@ class SwarmServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimResponse.FromString,
                 )
+        self.ListPulls = channel.unary_unary(
+                '/modelexpress.v1.SwarmService/ListPulls',
+                request_serializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.FromString,
+                )
 
 
 class SwarmServiceServicer(object):
@@ -43,6 +48,13 @@ class SwarmServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPulls(self, request, context):
+        """The pulls under way for one source id. For display only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SwarmServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -55,6 +67,11 @@ def add_SwarmServiceServicer_to_server(servicer, server):
                     servicer.Claim,
                     request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimResponse.SerializeToString,
+            ),
+            'ListPulls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPulls,
+                    request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -97,5 +114,22 @@ class SwarmService(object):
         return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/Claim',
             modelexpress_dot_wire_dot_swarm__pb2.ClaimRequest.SerializeToString,
             modelexpress_dot_wire_dot_swarm__pb2.ClaimResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListPulls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/ListPulls',
+            modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.SerializeToString,
+            modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

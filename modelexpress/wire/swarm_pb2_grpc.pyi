@@ -31,6 +31,12 @@ class SwarmServiceStub:
     ]
     """Takes, renews, watches or ends the right to read storage for everyone."""
 
+    ListPulls: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.ListPullsRequest,
+        modelexpress.wire.swarm_pb2.ListPullsResponse,
+    ]
+    """The pulls under way for one source id. For display only."""
+
 class SwarmServiceAsyncStub:
     Sync: grpc.aio.UnaryUnaryMultiCallable[
         modelexpress.wire.swarm_pb2.SyncRequest,
@@ -43,6 +49,12 @@ class SwarmServiceAsyncStub:
         modelexpress.wire.swarm_pb2.ClaimResponse,
     ]
     """Takes, renews, watches or ends the right to read storage for everyone."""
+
+    ListPulls: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.ListPullsRequest,
+        modelexpress.wire.swarm_pb2.ListPullsResponse,
+    ]
+    """The pulls under way for one source id. For display only."""
 
 class SwarmServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -60,5 +72,13 @@ class SwarmServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelexpress.wire.swarm_pb2.ClaimResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.ClaimResponse]]:
         """Takes, renews, watches or ends the right to read storage for everyone."""
+
+    @abc.abstractmethod
+    def ListPulls(
+        self,
+        request: modelexpress.wire.swarm_pb2.ListPullsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.swarm_pb2.ListPullsResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.ListPullsResponse]]:
+        """The pulls under way for one source id. For display only."""
 
 def add_SwarmServiceServicer_to_server(servicer: SwarmServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

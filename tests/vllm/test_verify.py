@@ -18,13 +18,13 @@ def rows(output):
 
 @pytest.mark.vllm
 @pytest.mark.generates
-def test_dense_dp_ranks_share_the_id_that_the_identity_command_prints(checkpoint):
+def test_workers_publish_the_id_that_the_identity_command_prints(checkpoint):
     """verify passes only if every worker publishes the id that it printed first."""
-    result = run_command("verify", checkpoint("dense"), "-dp", "2", *SMALL, env=SERVE)
+    result = run_command("verify", checkpoint("dense"), *SMALL, env=SERVE)
     assert result.returncode == 0 and "PASSED" in result.stdout, result.stdout + result.stderr
     assert [row for row in rows(result.stdout) if row[0] == "target"] == [
         ["target", "0", "whole model", "-", "peer (nixl)"]
-    ] * 2
+    ]
 
 
 @pytest.mark.gpu

@@ -1,0 +1,27 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any
+spec:
+  strategy: {type: Recreate}
+  template:
+    spec:
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: vllm}
+              matchLabelKeys: [modelexpress/layout, modelexpress/role]
+      containers:
+        - name: vllm
+          env:
+            - name: ROLE
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['modelexpress/role']"}
+            - name: LAYOUT
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['modelexpress/layout']"}
+            - name: VLLM_HOST_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}

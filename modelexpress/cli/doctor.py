@@ -1,0 +1,165 @@
+"""modelexpress doctor"""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.access import tls, tokens
+from modelexpress.errors import ModelExpressError, RegistryError
+from modelexpress.registry.client import Connection
+from modelexpress.settings import Address, Settings
+from modelexpress.text import size_text, table
+from modelexpress.transport.nics import Port, active_ports
+from modelexpress.wire import swarm_pb2
+
+_CAP_IPC_LOCK = 1 << 14
+_PROBE_SECONDS = 120
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+
+
+def run(as_json: bool) -> bool:
+    """Whether a worker here could load from peers."""
+    checks = list(_checks())
+    ready = all(check.status != "fail" for check in checks)
+    if as_json:
+        print(json.dumps({"ready": ready, "checks": [check._asdict() for check in checks]}, indent=2))
+    else:
+        print("\n".join(table([(check.status, check.name, check.detail) for check in checks])))
+    return ready
+
+
+def _checks() -> Iterator[Check]:
+    try:
+        settings = Settings()
+        tokens.tokens(settings)
+        tls.for_client(settings)
+    except ModelExpressError as error:
+        yield Check("settings", "fail", str(error))
+        return
+    known = {f"MX_{field.upper()}" for field in Settings.model_fields} | {"MX_METADATA_BACKEND"}
+    if unknown := sorted(name for name in os.environ if name.startswith("MX_") and name not in known):
+        yield Check("settings", "warn", f"not a setting, and ignored: {', '.join(unknown)}")
+    else:
+        yield Check("settings", "ok", "all valid")
+    yield from _registry(settings)
+    yield _tls(settings)
+    ports, nixl = active_ports(), _nixl(settings)
+    yield nixl
+    named = ", ".join(f"{port.name} ({port.rate:g} Gb/s)" for port in ports)
+    yield Check("rdma", "ok" if ports else "warn", named or "no active port that this process may open")
+    yield locked_memory(ports, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], _may_lock_any())
+    yield transport(settings, nixl.status == "ok", ports)
+
+
+def _registry(settings: Settings) -> Iterator[Check]:
+    if not settings.server_address:
+        yield Check("registry", "fail", "MX_SERVER_ADDRESS is not set, so every load reads storage")
+        return
+    registry = Connection(Address.parse(settings.server_address), settings, timeout=3)
+    request = pb.ListSourcesRequest(limit=1)
+    try:
+        registry.call("ListSources", request)
+        has_swarm = registry.call_swarm("ListPulls", swarm_pb2.ListPullsRequest()) is not None
+        host = settings.worker_host or registry.local_host()
+    except RegistryError as error:
+        if "UNAUTHENTICATED" in str(error):
+            yield Check("registry", "ok", f"{registry.address} answers")
+        yield Check("token" if "UNAUTHENTICATED" in str(error) else "registry", "fail", str(error))
+        return
+    if has_swarm:
+        yield Check("registry", "ok", f"{registry.address} answers; peers will reach this host at {host}")
+    else:
+        yield Check(
+            "registry", "warn", f"{registry.address} has no swarm service: no relaying, and no cold-start claim"
+        )
+    if not tokens.tokens(settings):
+        status: Literal["ok", "warn"] = "ok" if tokens.is_loopback(host) else "warn"
+        yield Check("token", status, f"none: anyone who can connect to {host} can read the weights")
+        return
+    try:
+        Connection(registry.address, settings.model_copy(update=_NO_TOKEN), 3).call("ListSources", request)
+        yield Check("token", "warn", "set here, but the registry also answers callers without one")
+    except RegistryError:
+        yield Check("token", "ok", "accepted, and required")
+
+
+_NO_TOKEN = {"auth_token": "", "auth_token_path": ""}
+
+
+def _tls(settings: Settings) -> Check:
+    if not settings.tls_dir:
+        return Check("tls", "ok", "off between workers")
+    try:
+        tls.check_as_peer(settings)
+    except ModelExpressError as error:
+        return Check("tls", "fail", str(error))
+    return Check("tls", "ok", "mutual" if settings.tls_mutual else "on")
+
+
+def _nixl(settings: Settings) -> Check:
+    """In a process of its own, since a broken driver can crash or hang whoever loads it."""
+    broken: Literal["warn", "fail"] = "fail" if settings.transport == "nixl" else "warn"
+    if missing := [name for name in ("torch", "nixl") if importlib.util.find_spec(name) is None]:
+        return Check("nixl", broken, f'{missing[0]} is not installed. A worker needs: pip install ".[nixl]"')
+    command = [sys.executable, "-c", f"from {__name__} import probe_nixl; probe_nixl()"]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Check("nixl", broken, f"it did not start in {_PROBE_SECONDS} s")
+    if probe.returncode:
+        return Check("nixl", broken, (probe.stderr.splitlines() or [f"it crashed ({probe.returncode})"])[-1])
+    return Check("nixl", "ok", probe.stdout.splitlines()[-1])
+
+
+def probe_nixl() -> None:
+    from modelexpress.transport.agent import Agent
+    from modelexpress.weights.weights import Weights
+
+    settings = Settings()
+    try:
+        agent = Agent(Weights({}, {}), settings, serving=False)
+    except ModelExpressError as error:
+        sys.exit(str(error))
+    plugins = ", ".join(sorted(agent.native.getAvailPlugins()))
+    agent.close()
+    print(f"{importlib.metadata.version('nixl')}; {settings.nixl_backend} starts; back ends: {plugins}")
+
+
+def _may_lock_any() -> bool:
+    capabilities = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return bool(capabilities and int(capabilities[1], 16) & _CAP_IPC_LOCK)
+
+
+def locked_memory(ports: list[Port], limit: int, may_lock_any: bool) -> Check:
+    if limit == resource.RLIM_INFINITY or may_lock_any:
+        return Check("memlock", "ok", "unlimited" if limit == resource.RLIM_INFINITY else "lifted by IPC_LOCK")
+    if not ports:
+        return Check("memlock", "ok", f"{size_text(limit)}, which only RDMA would need raised")
+    remedy = "Run `ulimit -l unlimited`, or give the container runtime LimitMEMLOCK=infinity."
+    return Check("memlock", "warn", f"{size_text(limit)}, and RDMA must lock all that it registers. {remedy}")
+
+
+def transport(settings: Settings, has_nixl: bool, ports: list[Port]) -> Check:
+    if not has_nixl:
+        auto = "auto takes tcp"
+    elif ports:
+        auto = "auto takes nixl from peers with RDMA, and tcp from others"
+    else:
+        auto = "auto takes tcp, and nixl only from processes whose memory this one can read"
+    if settings.transport == "nixl" and not ports:
+        return Check("transport", "warn", f"nixl is forced with no RDMA, so a reader can crash a source; {auto}")
+    return Check("transport", "ok", auto if settings.transport == "auto" else f"{settings.transport} is forced; {auto}")

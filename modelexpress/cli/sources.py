@@ -1,0 +1,110 @@
+"""modelexpress sources"""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.errors import RegistryError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.identity.topology import expected_ranks
+from modelexpress.registry import catalog, labels
+from modelexpress.registry.client import Connection, for_commands
+from modelexpress.settings import Settings
+from modelexpress.text import plain, table
+from modelexpress.wire import swarm_pb2
+
+_WATCH_SECONDS = 1
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+Json = dict[str, Any]
+
+
+def run(model: str, watch: bool, as_json: bool) -> None:
+    registry = for_commands(Settings())
+    while True:
+        try:
+            survey: Json = {"sources": _survey(registry, model)}
+        except RegistryError as error:
+            if not watch:
+                raise
+            survey = {"error": str(error)}
+        if as_json:
+            print(json.dumps(survey, indent=None if watch else 2), flush=True)
+        else:
+            heading = f"{_CLEAR_SCREEN if sys.stdout.isatty() else ''}{time.strftime('%X')}\n" if watch else ""
+            print(heading + "\n".join(_lines(survey, registry)), flush=True)
+        if not watch:
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+def _survey(registry: Connection, model: str) -> list[Json]:
+    found = []
+    for source_id, refs in catalog.listed(registry, status_filter=pb.SOURCE_STATUS_READY).items():
+        if model.lower() in refs[0].model_name.lower() and (identity := catalog.identity_of(registry, refs[0])):
+            pulls = registry.call_swarm("ListPulls", swarm_pb2.ListPullsRequest(mx_source_id=source_id))
+            found.append(_describe(source_id, identity, refs, pulls.pulls if pulls else ()))
+    return sorted(found, key=lambda source: (source["model_name"], source["mx_source_id"]))
+
+
+def _describe(
+    source_id: str,
+    identity: SourceIdentity,
+    refs: Sequence[pb.SourceInstanceRef],
+    pulls: Iterable[swarm_pb2.ListPullsResponse.Pull],
+) -> Json:
+    shards: defaultdict[int, Json] = defaultdict(lambda: {"workers": [], "readers": []})
+    for ref in sorted(refs, key=lambda ref: ref.worker_id):
+        origin, reason = (ref.topology.get(label, "") for label in (labels.ORIGIN, labels.REASON))
+        shards[ref.worker_rank]["workers"].append({"worker_id": ref.worker_id, "origin": origin, "reason": reason})
+    for pull in sorted(pulls, key=lambda pull: pull.worker_id):
+        reader = {"worker_id": pull.worker_id, "progress": round(pull.progress, 3), "upstreams": sorted(pull.upstreams)}
+        shards[pull.rank]["readers"].append(reader)
+    copies = {rank: len(shards[rank]["workers"]) if rank in shards else 0 for rank in expected_ranks(identity)}
+    return {
+        "mx_source_id": source_id,
+        "model_name": identity.model_name,
+        "replicas": min(copies.values(), default=0),
+        "missing_ranks": [rank for rank, count in copies.items() if not count],
+        "shards": [{"rank": rank, **shard} for rank, shard in sorted(shards.items())],
+        "identity": identity.to_dict(),
+    }
+
+
+def _lines(survey: Json, registry: Connection) -> Iterable[str]:
+    if not survey.get("sources"):
+        yield plain(survey.get("error", f"the registry at {registry.address} lists no such source"))
+    for source in survey.get("sources", ()):
+        sizes = (source["identity"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "expert"))
+        layout = "tp {}, pp {}, ep {}".format(*sizes)
+        yield plain(
+            f"{source['model_name']}  {source['mx_source_id']}  {layout}  {source['replicas']} whole replica(s)"
+        )
+        rows: list[Sequence[object]] = [("rank", "copies", "from storage", "readers", "")]
+        reasons: defaultdict[str, list[str]] = defaultdict(list)
+        for shard in source["shards"]:
+            from_storage = [worker for worker in shard["workers"] if worker["origin"] == "storage"]
+            for worker in from_storage:
+                reasons[worker["reason"]].append(worker["worker_id"])
+            progress = _some([f"{reader['progress']:.0%}" for reader in shard["readers"]], 10)
+            rows.append((shard["rank"], len(shard["workers"]), len(from_storage), len(shard["readers"]), progress))
+        yield from (f"  {line}" for line in table(rows))
+        if source["missing_ranks"]:
+            yield f"  no source for rank {_ranges(source['missing_ranks'])}"
+        for reason, workers in reasons.items():
+            yield plain(f"  {_some(workers, 3)} read storage: {reason}")
+        yield ""
+
+
+def _some(items: list[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
