@@ -1,5 +1,6 @@
 """What a worker owns: its registry connection and its shares."""
 
+import functools
 import multiprocessing.util
 import threading
 
@@ -45,3 +46,9 @@ class Node:
         for share in self.shares:
             self.drop(share)
         self.registry.close()
+
+
+@functools.cache
+def shared_node(settings: Settings) -> Node:
+    """For an engine. A model and its draft share one, so that a missing registry is waited for once."""
+    return Node(settings)

@@ -1,7 +1,6 @@
 """Builds, loads and describes one vLLM model, as the target of a `peer.load.Load`."""
 
 import contextlib
-import functools
 import gc
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -22,7 +21,7 @@ from modelexpress.engines.vllm.undo import BuildMarks
 from modelexpress.errors import IdentityError, LoadError, ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import Position
-from modelexpress.peer.node import Node
+from modelexpress.peer.node import Node, shared_node
 from modelexpress.peer.vote import Ballot, vote
 from modelexpress.settings import Settings
 from modelexpress.weights.discover import discover
@@ -31,12 +30,6 @@ from modelexpress.weights.survey import Survey
 from modelexpress.weights.weights import Weights
 
 T = TypeVar("T")
-
-
-@functools.cache
-def _node(settings: Settings) -> Node:
-    """A model and its draft share one, so that a missing registry is waited for once."""
-    return Node(settings)
 
 
 class VllmAdapter:
@@ -74,7 +67,7 @@ class VllmAdapter:
         }
 
     def identify(self) -> tuple[Node, SourceIdentity, int]:
-        self.node = _node(Settings())
+        self.node = shared_node(Settings())
         identity = source_identity(self._config, self._model_config, self._storage, self._prefix)
         self._revision = identity.revision
         return self.node, identity, topology_of(self._config, self._model_config).worker_rank(self._position())
