@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -81,6 +81,8 @@ class _Named:
 
 
 class Load:
+    """`run` is the whole load. An engine that goes on filling or finishing the model calls its two halves."""
+
     def __init__(self, target: Target) -> None:
         self.share: Share | None = None
         self._target = target
@@ -88,25 +90,57 @@ class Load:
         self._weights: Weights | None = None
         self._manifest: Manifest | None = None  # Set once all its pieces are in place.
         self._receipts: Receipts = {}
-        self._pull_seconds = 0.0
+        self._started = self._storage_started = self._pull_seconds = 0.0
+        self._reason: str | None = None  # For reading storage.
+        self._kind = "none"
         self._claim: Turn | None = None
+        self._renewal = contextlib.ExitStack()
 
     def run(self) -> LoadReport:
-        started = time.monotonic()
-        reason, kind = None, "none"
-        try:
+        self.start()
+        return self.finish()
+
+    def start(self) -> bool:
+        """Whether the weights came from peers. Waiters keep waiting until `finish` or `abort`."""
+        self._started = time.monotonic()
+        with self._aborting_on_error():
             try:
                 self._from_peers()
             except LoadError as error:
-                reason, kind = self._explain(error)
+                self._reason, self._kind = self._explain(error)
             # Outside the handler, whose traceback would keep the first model alive beside the second.
-            summary = self._share_pulled() if reason is None else self._from_storage(reason)
-        except BaseException:
-            self._give_up_pull()
-            self._release()
-            metrics.LOADS.labels("failed", kind).inc()
-            raise
-        metrics.count_load(summary, kind, time.monotonic() - started)
+            if self._reason is not None:
+                self._read_storage(self._reason)
+        return self._reason is None
+
+    def changed_since_pull(self) -> str:
+        """Between the halves: names a pulled tensor that the engine has altered, and follows any that it only moved."""
+        pulled, manifest = self._weights, self._manifest
+        if not pulled or not manifest:
+            return ""
+        weights = self._target.discover_loaded()
+        if weights.layout.digest != pulled.layout.digest:
+            return weights.layout.first_difference(pulled.layout)
+        if weights.spans.address.tolist() != pulled.spans.address.tolist():
+            if self.share:
+                self.share.withdraw()
+            pulled.release()
+            self.share, self._weights = None, weights
+        return weights.changed_since(manifest)
+
+    def abort(self) -> None:
+        """In place of `finish`, for a load that has failed."""
+        self._renewal.close()
+        self._give_up_pull()
+        self._release()
+        metrics.LOADS.labels("failed", self._kind).inc()
+
+    def finish(self) -> LoadReport:
+        """Shares the weights, which must be final, and writes the log line."""
+        started, reason = self._started, self._reason
+        with self._aborting_on_error():
+            summary = self._share_pulled() if reason is None else self._share_stored(reason)
+        metrics.count_load(summary, self._kind, time.monotonic() - started)
         named = self._named
         log_load(named.identity.mx_source_id if named else "", named.rank if named else None, summary)
         by_source: Counter[str] = Counter()
@@ -119,6 +153,14 @@ class Load:
             bytes_by_source=dict(by_source),
             transport=summary.transport,
         )
+
+    @contextlib.contextmanager
+    def _aborting_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
 
     def _explain(self, error: LoadError) -> tuple[str, str]:
         """The reason for storage, as one line and as a metric's label."""
@@ -211,12 +253,16 @@ class Load:
         self._publish(summary)
         return summary
 
-    def _from_storage(self, reason: str) -> peer_pb2.Summary:
-        with self._claim.renewing() if self._claim else contextlib.nullcontext():
-            self._give_up_pull()
-            started = time.monotonic()
-            self._target.read_storage(reason, to_share=self._named is not None)
-            summary = peer_pb2.Summary(origin="storage", reason=reason, seconds=time.monotonic() - started)
+    def _read_storage(self, reason: str) -> None:
+        if self._claim:
+            self._renewal.enter_context(self._claim.renewing())
+        self._give_up_pull()
+        self._storage_started = time.monotonic()
+        self._target.read_storage(reason, to_share=self._named is not None)
+
+    def _share_stored(self, reason: str) -> peer_pb2.Summary:
+        summary = peer_pb2.Summary(origin="storage", reason=reason, seconds=time.monotonic() - self._storage_started)
+        with self._renewal:
             self._publish(summary)
         if self._claim:
             # Waiters need every rank, so the claim ends only when all have published.
