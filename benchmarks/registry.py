@@ -142,8 +142,13 @@ def run():
     for store in ("memory", "Valkey"):
         few, *_ = under_load(store, 100, INTERVAL, 10)
         many, expired, failed, share = under_load(store, 10_000, ARRIVAL, 2 * TIMEOUT)
-        beside = f"{failed} heartbeats failed; {100 * share:.0f}% of a core"
-        yield at_most(f"10,000 workers on one registry, store in {store}: false expiries", expired, 0, beside)
+        beside = f"{100 * share:.0f}% of a core"
+        yield at_most(
+            f"10,000 workers on one registry, store in {store}: false expiries and failed heartbeats",
+            expired + failed,
+            0,
+            beside,
+        )
         beside = f"{many * 1000:.1f} ms and {few * 1000:.1f} ms"
         yield at_most(f"A lookup among 10,000 against 100, store in {store}, time", many / few, 2, beside)
     large, small = bytes_per_heartbeat(100_000), bytes_per_heartbeat(10)

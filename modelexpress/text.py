@@ -1,6 +1,7 @@
 """Text for people."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 
 def plain(text: str) -> str:
@@ -13,6 +14,12 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[plain(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Such as 0-3,8."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
 
 
 def size_text(nbytes: float) -> str:

@@ -24,6 +24,7 @@ class Chaos(contextlib.ExitStack):
             "transport": transport,
             "max_upload_rate": "24MB/s",
             "stall_timeout": 0.5,
+            "storage_stall_timeout": 3,
             "heartbeat_interval_secs": 0.3,
         }
 

@@ -1,10 +1,15 @@
 import contextlib
+import importlib.util
 import os
 
 import pytest
 from hypothesis import settings
 
 from tests.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
+
+ENGINES = ["vllm", "sglang"]
+# It has an environment of its own.
+collect_ignore = [] if importlib.util.find_spec("sglang") else ["sglang"]
 
 # Set before torch and vLLM are imported. Everything stays on loopback.
 os.environ.update(cpu_environment())
@@ -25,8 +30,8 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish(session):
-    engine = any(item.get_closest_marker("vllm") for item in session.items)
-    CONTEXT.set_forkserver_preload(["tests.workers", *(["tests.vllm.preload"] if engine else [])])
+    engines = [name for name in ENGINES if any(item.get_closest_marker(name) for item in session.items)]
+    CONTEXT.set_forkserver_preload(["tests.workers", *(f"tests.{name}.preload" for name in engines)])
 
 
 def pytest_runtest_setup(item):
@@ -93,6 +98,7 @@ def valkey(stack):
 
     server = Valkey()
     stack.callback(server.kill)
+    server.skip_recovery()
     return server
 
 
@@ -105,5 +111,5 @@ def new_peer(stack):
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch, request):
-    if not request.node.get_closest_marker("vllm") and not request.node.get_closest_marker("install"):
+    if not any(map(request.node.get_closest_marker, [*ENGINES, "install"])):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -28,6 +28,10 @@ class Valkey:
 
         wait_until(is_listening)
 
+    def skip_recovery(self):
+        """As if it had long been in use. A registry cannot tell a new store from one that has lost its data."""
+        self.command("SET", "mx:1:alive", 1)
+
     def command(self, *words):
         with redis.Redis.from_url(self.url, protocol=2) as client:
             return client.execute_command(*words)

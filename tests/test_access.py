@@ -243,8 +243,10 @@ def test_new_certificates_are_served_with_no_restart(secured, tmp_path):
     _, callers = secured(True)
     certificates(tmp_path / "member", renewed := trustme.CA())
     settings = callers["member"].model_copy(update={"tls_dir": certificates(tmp_path / "renewed", renewed)})
-    with mx.Peer(settings) as peer:
-        assert peer.load(IDENTITY, rank=0, weights=random_weights(0)).origin == "peer"
+    for _ in range(2):
+        with mx.Peer(settings) as peer:
+            assert peer.load(IDENTITY, rank=0, weights=random_weights(0)).origin == "peer"
+        (tmp_path / "member/ca.crt").unlink(missing_ok=True)  # The servers keep the last whole set.
 
 
 @pytest.mark.parametrize(

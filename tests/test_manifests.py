@@ -85,6 +85,16 @@ def test_each_service_selects_one_deployment_and_each_address_is_a_service(every
             assert selected[name].labels["modelexpress/role"] == pod.labels["modelexpress/role"]
 
 
+def test_the_two_nodes_of_a_replica_repel_only_each_other():
+    everyone = [pod for layout in LAYOUTS for pod in pods(f"vllm/{layout}")]
+    for pod in pods("vllm/tp2-two-nodes"):
+        (term,) = pod.spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        fixed, own = term["labelSelector"]["matchLabels"], {key: pod.labels[key] for key in term["matchLabelKeys"]}
+        assert not fixed.keys() & own.keys()  # The API server refuses that, though the schema does not.
+        repelled = [other for other in everyone if selects(fixed | own, other)]
+        assert repelled == pods("vllm/tp2-two-nodes", role=pod.labels["modelexpress/role"])
+
+
 def test_the_registry_pods_run_and_answer_their_probes(stack, tmp_path, monkeypatch):
     registry, valkey, pod = start_registry_pods(stack, tmp_path)
 

@@ -86,6 +86,18 @@ def test_a_fault_during_a_fleet_start_loses_no_load(replicas, valkey, spawn, tmp
     wait_until(lambda: ready(replicas[1].address) == 4)
 
 
+def test_waiters_sit_out_a_store_that_takes_long_to_return(replicas, valkey, spawn, tmp_path):
+    note, (owner, waiter) = tmp_path / "storage loads", workers(spawn, 2)
+    owner.begin("load", 1, storage_seconds=6, note=note)
+    wait_until(note.exists)
+    waiter.begin("load", 1, note=note)
+    time.sleep(0.5)
+    valkey.kill()
+    owner.finish()
+    valkey.start()
+    assert waiter.finish().origin == "peer"
+
+
 def test_sources_return_unaided_within_15_seconds_of_a_flush(valkey, start_registry, new_peer):
     registry = start_registry(store=valkey.url)
     new_peer(server_address=registry.address, transport="tcp").share(IDENTITY, rank=0, weights=random_weights(1))

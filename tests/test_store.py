@@ -9,7 +9,7 @@ import pytest
 from modelexpress import limits
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import LimitError
-from modelexpress.registry import labels
+from modelexpress.registry import labels, server
 from modelexpress.registry.memory_store import MemoryStore
 from modelexpress.registry.redis_store import RedisStore
 from modelexpress.registry.service import P2pService
@@ -154,6 +154,7 @@ def test_a_full_store_refuses_new_records_until_old_ones_have_expired(calls):
         ({"worker_id": "w" * (limits.STRING_LENGTH + 1)}, "1,025, and the limit is 1,024"),
         ({"identity": {"model_name": "m" * 2000}}, "the length of 'mmm"),
         ({"identity": {"model_name": "m", "revision": "r" * limits.IDENTITY_BYTES}}, "identity's size"),
+        ({"worker": {"agent_name": "a" * 2000}}, "the length of 'aaa"),
         ({"worker": {"topology": {str(n): "" for n in range(65)}}}, "number of labels"),
     ],
 )
@@ -238,10 +239,33 @@ def test_of_many_that_ask_at_once_one_gets_the_claim_and_one_takes_over(calls):
 def test_after_a_flush_only_the_old_owner_gets_a_claim_until_sources_have_had_time_to_return(calls, valkey):
     assert calls.claim("owner") == calls.claim("other") == "owner"
     valkey.command("FLUSHALL")
+    calls.stores[1:] = [RedisStore(valkey.url, recovery_seconds=0.5), calls.stores[1]]
+    calls.stores[1].now = lambda: calls.now
+    calls.run(calls.stores[1].check())  # A registry that has just started is the first to notice.
     assert calls("Claim", mx_source_id="id", owner="other").recovering
     assert calls.claim("owner", waiting_for="owner") == calls.claim("other") == "owner"
     time.sleep(0.6)
     assert calls("Claim", mx_source_id="another", owner="other").holder == "other"
+
+
+@only_redis
+def test_a_listing_in_several_batches(calls, monkeypatch):
+    monkeypatch.setattr("modelexpress.registry.redis_store._BATCH", 4)
+    for number in range(10):
+        calls.publish(f"ü/{number}")
+    assert calls.listed() == [f"ü/{number}" for number in reversed(range(10))]
+
+
+@only_redis
+def test_a_store_that_is_out_of_memory_is_still_swept(calls, valkey, monkeypatch):
+    monkeypatch.setattr(server, "_SWEEP_SECONDS", 0)
+    calls.publish("w")
+    calls.now += 100
+    valkey.command("CONFIG", "SET", "maxmemory", 1)
+    keeper = server._Keeper(calls.stores[0], 90)
+    for _ in range(2):
+        calls.run(keeper.look())
+    assert calls.listed() == []
 
 
 @only_redis
@@ -252,7 +276,7 @@ def test_sweeping_leaves_nothing_behind(calls, valkey):
     calls.now += 4000
     calls.run(calls.p2p.sweep())
     calls.run(calls.stores[0].forget_swarms())
-    assert valkey.command("KEYS", "*") == []
+    assert valkey.command("KEYS", "*") == [b"mx:1:alive"]
 
 
 @only_redis

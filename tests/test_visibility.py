@@ -131,6 +131,7 @@ def test_diff_takes_ids_and_files(registry, tmp_path, encoding):
     [
         (None, "neither an id"),
         ("", "not an identity file"),
+        ('{"model_name": "\\ud800"}', "not an identity file"),
         ("[]", "no model_name"),
         ('{"model_name": "m", "tp": 2}', "'tp' is not a field"),
         ('{"model_name": "m", "tensor_parallel_size": "2"}', "tensor_parallel_size must be a whole number"),

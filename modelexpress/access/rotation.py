@@ -14,14 +14,14 @@ T = TypeVar("T")
 class Rotating(Generic[T]):
     """A file that is caught half written, or is gone, must neither open the door nor lock everyone out."""
 
-    def __init__(self, read: Callable[[str], T]) -> None:
+    def __init__(self, read: Callable[[str, T | None], T]) -> None:
         self._read = read
         self._last_good: dict[str, T] = {}
         self._broken: set[str] = set()
 
     def __call__(self, path: str) -> T:
         try:
-            self._last_good[path] = self._read(path)
+            self._last_good[path] = self._read(path, self._last_good.get(path))
             self._broken.discard(path)
         except SettingsError as error:
             if path not in self._last_good:

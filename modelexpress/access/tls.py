@@ -58,10 +58,14 @@ def check_as_peer(settings: Settings) -> None:
 
 
 @Rotating
-def _from_folder(folder: str) -> Certificates:
+def _from_folder(folder: str, before: Certificates | None) -> Certificates:
     try:
         paths = [Path(folder, name) for name in _FILES]
-        return _parse(folder, *(path.read_bytes() if path.exists() else None for path in paths))
+        # A file that was there must still be.
+        needed = [path.exists() or bool(before and before[number]) for number, path in enumerate(paths)]
+        return _parse(
+            folder, *(path.read_bytes() if wanted else None for path, wanted in zip(paths, needed, strict=True))
+        )
     except OSError as error:  # Includes ssl.SSLError.
         raise SettingsError(
             f"cannot use MX_TLS_DIR={folder}: {error}. Its files must be PEM, and tls.key the key of tls.crt."

@@ -20,7 +20,7 @@ _LONGEST_FILE = 16 << 10
 
 
 @Rotating
-def _from_file(path: str) -> list[str]:
+def _from_file(path: str, before: list[str] | None) -> list[str]:
     """No message shows the path, which may be a token in the wrong variable."""
     try:
         with open(path, "rb") as file:

@@ -10,6 +10,7 @@ from modelexpress.identity.difference import differences, shown
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.registry import catalog
 from modelexpress.registry.client import for_commands
+from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.text import table
 
@@ -33,7 +34,9 @@ def _identity(name: str) -> SourceIdentity:
     if re.fullmatch("[0-9a-fA-F]{16}", name) and not Path(name).exists():
         return _from_registry(name.lower())
     try:
-        return _from_file(json.loads(Path(name).read_bytes()))
+        identity = _from_file(json.loads(Path(name).read_bytes()))
+        to_wire(identity)  # Refuses text that is not Unicode.
+        return identity
     except OSError as error:
         raise SettingsError(f"{name} is neither an id of 16 hex digits nor a readable file: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

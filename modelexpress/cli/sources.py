@@ -5,7 +5,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import Any
 
 from modelexpress import p2p_pb2 as pb
@@ -15,7 +14,7 @@ from modelexpress.identity.topology import expected_ranks
 from modelexpress.registry import catalog, labels
 from modelexpress.registry.client import Connection, for_commands
 from modelexpress.settings import Settings
-from modelexpress.text import plain, table
+from modelexpress.text import plain, ranges, table
 from modelexpress.wire import swarm_pb2
 
 _WATCH_SECONDS = 1
@@ -95,7 +94,7 @@ def _lines(survey: Json, registry: Connection) -> Iterable[str]:
             rows.append((shard["rank"], len(shard["workers"]), len(from_storage), len(shard["readers"]), progress))
         yield from (f"  {line}" for line in table(rows))
         if source["missing_ranks"]:
-            yield f"  no source for rank {_ranges(source['missing_ranks'])}"
+            yield f"  no source for rank {ranges(source['missing_ranks'])}"
         for reason, workers in reasons.items():
             yield plain(f"  {_some(workers, 3)} read storage: {reason}")
         yield ""
@@ -103,8 +102,3 @@ def _lines(survey: Json, registry: Connection) -> Iterable[str]:
 
 def _some(items: list[str], most: int) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

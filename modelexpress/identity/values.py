@@ -7,12 +7,25 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from modelexpress.errors import IdentityError
-from modelexpress.identity.source import exact
+from modelexpress.identity.source import exact, short_digest
+
+# Where a config came from, which says nothing about what it builds.
+_PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 
 
 def setting_text(name: str, value: object) -> str:
     plain = _plain(name, value)
     return exact(plain if isinstance(plain, str) else json.dumps(plain, sort_keys=True, separators=(",", ":")))
+
+
+def config_digest(hf_config: Mapping[str, object]) -> str:
+    return short_digest(setting_text("hf_config", _without_provenance(hf_config)))
+
+
+def _without_provenance(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_provenance(item) for key, item in value.items() if key not in _PROVENANCE}
 
 
 def _plain(name: str, value: object) -> object:

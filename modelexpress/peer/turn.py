@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 # A source may also appear without ending a claim, so a waiter looks for one this often.
 _LOOK_SECONDS = 2
-# While a known holder is at work, a registry restart is no reason to start a second storage load.
-_OUTAGE_SECONDS = 4
 _RECOVERY_PAUSE_SECONDS = 0.25
 # An idle process's own threads stay well below these.
 _BUSY_CPU_SHARE = 0.05
@@ -46,12 +44,14 @@ class Turn:
         if scope != self._scope:
             self._scope, self._waiting_for = scope, ""
         started = answered_at = time.monotonic()
+        # While a known holder is at work, a restart of the registry or its store is no reason for a second load.
+        longest_outage = min(self._settings.storage_stall_timeout, self._settings.wait_timeout)
         while True:
             try:
                 answer = self._call(ClaimRequest.TAKE if can_load else ClaimRequest.WATCH)
                 answered_at = time.monotonic()
             except RegistryError:
-                if not self._waiting_for or time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                if not self._waiting_for or time.monotonic() - answered_at > longest_outage:
                     return "alone"
                 time.sleep(0.1)
                 continue

@@ -6,8 +6,8 @@ swarm:SWARM    hash of notes: `m/WORKER` is a member, or null if it has left, an
 changes:SWARM  those fields by the time of their last change, so that a registry reads only what is new to it
 notes          every [swarm, field] by the time after which it may go
 claim:NAME     a claim, which expires by itself
-alive          missing only when the data has been lost
-recovering     set for a few seconds by the first registry that notices
+alive          missing if the data is new or lost, or no registry has reached it for a while
+recovering     set for a few seconds by the registry that notices that
 """
 
 import dataclasses
@@ -28,14 +28,13 @@ from modelexpress.swarm.timing import heartbeat_delay
 T = TypeVar("T")
 
 _PREFIX = "mx:1:"
-_SWEEP_BATCH = 500  # A script blocks the server.
+_BATCH = 500  # A script blocks the server, and its reply blocks this process.
 _FAREWELL_SECONDS = 30
 _CLAIM_TRIES = 50
 
 _CHECK = """
-if redis.call('GETSET', P..'alive', 1) == false and ARGV[1] ~= '0' then
-  redis.call('SET', P..'recovering', 1, 'PX', ARGV[1])
-end
+if redis.call('EXISTS', P..'alive') == 0 then redis.call('SET', P..'recovering', 1, 'PX', ARGV[1]) end
+redis.call('SET', P..'alive', 1, 'EX', 10)
 return {redis.call('EXISTS', P..'recovering'), redis.call('TIME')}
 """
 _BEAT = """
@@ -50,14 +49,16 @@ local all = P..'index:{Index.ALL}'
 if not redis.call('ZSCORE', all, ARGV[1]) and redis.call('ZCARD', all) >= tonumber(ARGV[4]) then return 0 end
 redis.call('HSET', P..'record:'..ARGV[1], 'record', ARGV[5], 'ref', ARGV[6], 'indexes', ARGV[7])
 {_BEAT}"""
-_NEWEST = r"""
+_READ = r"""
 local found = {}
-for _, key in ipairs(redis.call('ZREVRANGE', P..'index:'..ARGV[1], 0, ARGV[2] - 1)) do
-  local fields = redis.call('HMGET', P..'record:'..key, 'ref', 'beat')
+for at = 1, math.min(#keys, ARGV[1]) do
+  local fields = redis.call('HMGET', P..'record:'..keys[at], 'ref', 'beat')
   if fields[1] then found[#found + 1] = fields[2]..'\n'..fields[1] end
 end
-return found
+return {found, cjson.encode(keys)}
 """
+_NEWEST = f" local keys = redis.call('ZREVRANGE', P..'index:'..ARGV[2], 0, ARGV[3] - 1){_READ}"
+_THESE = f" local keys = cjson.decode(ARGV[2]){_READ}"
 _DELETE_OLDER = f"""
 local all = P..'index:{Index.ALL}'
 local keys = redis.call('ZRANGEBYSCORE', all, '-inf', '('..ARGV[1], 'LIMIT', 0, ARGV[2])
@@ -125,9 +126,8 @@ class RedisStore:
         await self.is_recovering()
 
     async def is_recovering(self) -> bool:
-        has_seen_it = self._clock_offset is not None
         recovery_ms = int(1000 * max(self._recovery_seconds, 1.2 * heartbeat_delay(self._last_count)))
-        recovering, (seconds, microseconds) = await self._run(_CHECK, recovery_ms if has_seen_it else 0)
+        recovering, (seconds, microseconds) = await self._run(_CHECK, recovery_ms)
         offset = int(seconds) + int(microseconds) / 1e6 - time.monotonic()
         # A reply's own delay must not make the clock jump back and forth.
         if self._clock_offset is None or not -0.5 < offset - self._clock_offset < 0:
@@ -145,8 +145,12 @@ class RedisStore:
         return bool(await self._run(_BEAT, key, json.dumps(beat), beat.at_ms))
 
     async def newest(self, index: str, count: int) -> list[Entry]:
-        found = (item.split(b"\n", 1) for item in await self._run(_NEWEST, index, count))
-        return [Entry(p2p_pb2.SourceInstanceRef.FromString(ref), Beat(*json.loads(beat))) for beat, ref in found]
+        found, listed = await self._run(_NEWEST, _BATCH, index, count)
+        entries, keys = _entries(found), json.loads(listed)
+        for at in range(_BATCH, len(keys), _BATCH):
+            found, _ = await self._run(_THESE, _BATCH, json.dumps(keys[at : at + _BATCH]))
+            entries += _entries(found)
+        return entries
 
     async def record(self, key: str) -> bytes | None:
         record: bytes | None = await self._link.call("HGET", f"{_PREFIX}record:{key}", "record")
@@ -157,7 +161,7 @@ class RedisStore:
         return self._last_count
 
     async def delete_older(self, at_ms: int) -> None:
-        while await self._run(_DELETE_OLDER, at_ms, _SWEEP_BATCH) == _SWEEP_BATCH:
+        while await self._run(_DELETE_OLDER, at_ms, _BATCH) == _BATCH:
             pass
 
     async def board(self, swarm: str) -> Board:
@@ -200,5 +204,10 @@ class RedisStore:
     async def forget_swarms(self) -> None:
         drop_empty(self._boards, self.now())
         self._read_up_to = {swarm: at for swarm, at in self._read_up_to.items() if swarm in self._boards}
-        while await self._run(_FORGET_NOTES, self.now(), _SWEEP_BATCH) == _SWEEP_BATCH:
+        while await self._run(_FORGET_NOTES, self.now(), _BATCH) == _BATCH:
             pass
+
+
+def _entries(found: list[bytes]) -> list[Entry]:
+    parts = (item.split(b"\n", 1) for item in found)
+    return [Entry(p2p_pb2.SourceInstanceRef.FromString(ref), Beat(*json.loads(beat))) for beat, ref in parts]

@@ -84,11 +84,12 @@ class _Keeper:
 
     async def look(self) -> None:
         try:
-            await self._store.check()
+            # First, since a store that is out of memory takes nothing but deletions.
             if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
                 self._swept_at = time.monotonic()
-                await self.service.sweep()
+                await self.service.sweep(keep_stale=self._was_up)
                 await self._store.forget_swarms()
+            await self._store.check()
             metrics.RECORDS.set(records := await self._store.count())
             self.swarm.heartbeat_delay = min(heartbeat_delay(records), self._heartbeat_timeout / 3)
             if not self._was_up:

@@ -1,5 +1,6 @@
 """The four calls of proto/p2p.proto."""
 
+import asyncio
 from itertools import chain
 
 from modelexpress import limits
@@ -27,8 +28,8 @@ class P2pService:
         expired = self._now_ms() - entry.beat.at_ms > self._timeout_ms
         return pb.SOURCE_STATUS_STALE if expired else entry.beat.status
 
-    async def sweep(self, keep_stale_ms: int = _KEEP_STALE_MS) -> None:
-        await self._store.delete_older(self._now_ms() - self._timeout_ms - keep_stale_ms)
+    async def sweep(self, *, keep_stale: bool = True) -> None:
+        await self._store.delete_older(self._now_ms() - self._timeout_ms - (_KEEP_STALE_MS if keep_stale else 0))
 
     async def PublishMetadata(self, request: pb.PublishMetadataRequest, context: object) -> pb.PublishMetadataResponse:
         if not request.worker_id or not request.HasField("worker"):
@@ -41,7 +42,7 @@ class P2pService:
             return pb.PublishMetadataResponse(message=str(error))
         record = request.SerializeToString()
         if not await self._store.put(entry, record):
-            await self.sweep(keep_stale_ms=0)
+            await self.sweep(keep_stale=False)
             if not await self._store.put(entry, record):
                 return pb.PublishMetadataResponse(message=_FULL)
         return pb.PublishMetadataResponse(
@@ -92,7 +93,9 @@ class P2pService:
             if len(passed) >= wanted or len(entries) < count:
                 break
             count *= 8
-        for ref, beat in passed[:wanted]:
+        for number, (ref, beat) in enumerate(passed[:wanted], 1):
+            if number % 500 == 0:
+                await asyncio.sleep(0)  # A long listing must not hold up heartbeats.
             listed = response.instances.add(updated_at=beat.at_ms, source_load=beat.load)
             listed.MergeFrom(ref)
         return response
@@ -134,8 +137,9 @@ def _reference(request: pb.PublishMetadataRequest) -> pb.SourceInstanceRef:
     worker, extras = request.worker, request.identity.extra_parameters
     source_id, step = _source_id(request.identity), extras.get("training_step", "")
     limits.check("the number of labels", len(worker.topology), limits.LABELS)
-    names = request.worker_id, request.identity.model_name, worker.accelerator, worker.worker_grpc_endpoint
-    limits.check_strings(*names, extras.get("layout_signature", ""), *chain(*worker.topology.items()))
+    names = request.identity.model_name, extras.get("layout_signature", "")
+    texts = [value for part in (request, worker) for _, value in part.ListFields() if isinstance(value, str)]
+    limits.check_strings(*names, *texts, *chain(*worker.topology.items()))
     return pb.SourceInstanceRef(
         mx_source_id=source_id,
         worker_id=request.worker_id,

@@ -1,7 +1,6 @@
 """Builds, loads and describes one vLLM model, as the target of a `peer.load.Load`."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.vllm.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.vllm.identity import is_draft, source_identity, topology_of
@@ -155,16 +155,12 @@ class VllmAdapter:
     def discard(self) -> None:
         if self._marks is None:
             return
-        # vLLM's compile hooks can keep the modules alive, so their memory is released by hand.
-        for parameter in self._model.parameters() if self._model else ():
-            if not hasattr(parameter, "__tensor_flatten__"):
-                parameter.data = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+        if self._model:
+            empty_parameters(self._model)  # vLLM's compile hooks can keep the modules alive.
         self._marks.undo()
         self._packing.forget()
         self._marks = self._model = self._baseline = self._weights = None
-        gc.collect()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        reclaim(self._device)
 
     def hints(self) -> Mapping[str, str]:
         head = _get_untied_lm_head(self._built)

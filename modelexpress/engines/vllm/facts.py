@@ -1,14 +1,11 @@
 """What a built vLLM model says about itself, beyond its tensors."""
 
-import contextlib
-from importlib import metadata
-from itertools import groupby
-
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.platforms import current_platform
 
+from modelexpress.engines.models import platform_facts
+from modelexpress.text import ranges
 from modelexpress.weights.survey import Scope
 
 SCOPE = Scope(
@@ -29,23 +26,17 @@ SCOPE = Scope(
     ),
 )
 
-# Their packing can change between releases with no change of shape.
-_KERNEL_LIBRARIES = ("torch", "flashinfer-python", "deep-gemm", "zentorch")
-
 
 def model_facts(model: nn.Module, device: torch.device) -> dict[str, str]:
-    facts = {"the hardware": _hardware(device)}
-    for library in _KERNEL_LIBRARIES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            facts[f"the version of {library}"] = metadata.version(library)
+    facts = platform_facts(device, ["flashinfer-python", "deep-gemm", "zentorch"])
     for name, layer in _expert_layers(model):
         parallel = layer.moe_config.moe_parallel_config
-        facts[f"the expert map of {name}"] = f"{_runs(_held(layer))}, slice {parallel.tp_rank}/{parallel.tp_size}"
+        facts[f"the expert map of {name}"] = f"{ranges(_held(layer))}, slice {parallel.tp_rank}/{parallel.tp_size}"
     return facts
 
 
 def experts_held(model: nn.Module) -> str:
-    return " ".join(dict.fromkeys(_runs(_held(layer)) for _, layer in _expert_layers(model)))
+    return " ".join(dict.fromkeys(ranges(_held(layer)) for _, layer in _expert_layers(model)))
 
 
 def _expert_layers(model: nn.Module) -> list[tuple[str, RoutedExperts]]:
@@ -58,17 +49,3 @@ def _held(layer: RoutedExperts) -> list[int]:
     if slots is None:
         return list(range(layer.global_num_experts))
     return [expert for slot, expert in sorted((s, e) for e, s in enumerate(slots.tolist())) if slot >= 0]
-
-
-def _runs(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
-    # The instructions that the CPU backend chooses its packing by.
-    features = {"bf16": torch.cpu._is_avx512_bf16_supported(), "amx": torch.cpu._is_amx_tile_supported()}
-    architecture = current_platform.get_cpu_architecture().name
-    return " ".join([architecture, torch.backends.cpu.get_cpu_capability(), *filter(features.get, features)])

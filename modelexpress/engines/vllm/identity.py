@@ -12,13 +12,11 @@ from vllm import envs
 from modelexpress.engines.vllm import fields
 from modelexpress.engines.vllm.storage import Storage
 from modelexpress.errors import IdentityError
-from modelexpress.identity.source import Framework, SourceIdentity, short_digest
+from modelexpress.identity.source import Framework, SourceIdentity
 from modelexpress.identity.topology import Topology
-from modelexpress.identity.values import setting_text
+from modelexpress.identity.values import config_digest, setting_text
 
 OLDEST, NEWEST = (0, 32), (0, 35)
-# Where a config came from, which says nothing about what it builds.
-_PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 
 
 def source_identity(config: Any, model_config: Any, storage: Storage, prefix: str = "") -> SourceIdentity:
@@ -111,9 +109,8 @@ def _refuse_unshareable(config: Any, model_config: Any) -> None:
 
 def _settings(config: Any, model_config: Any, prefix: str) -> dict[str, object]:
     parallel, multimodal = config.parallel_config, model_config.multimodal_config
-    hf_config = _without_provenance(model_config.hf_config.to_dict())
     settings: dict[str, object] = {
-        "hf_config": short_digest(setting_text("hf_config", hf_config)),
+        "hf_config": config_digest(model_config.hf_config.to_dict()),
         "runner": model_config.runner_type,
         **_changed(model_config, fields.MODEL),
         **_changed(parallel, fields.PARALLEL_ANY),
@@ -164,9 +161,3 @@ def _default(field: dataclasses.Field[Any]) -> object:
     if isinstance(field.default, FieldInfo):
         return field.default.get_default(call_default_factory=True)
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def _without_provenance(value: object) -> object:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_provenance(item) for key, item in value.items() if key not in _PROVENANCE}

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelLoader
 
+from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.vllm.adapter import VllmAdapter
-from modelexpress.engines.vllm.hooks import lifecycle
+from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.storage import Storage, apply_model_uri
 from modelexpress.peer.load import Load
@@ -31,7 +32,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         load.run()
         model = adapter.finish()
         if load.share:
-            lifecycle.watch(vllm_config, model, adapter.node, load.share)
+            lifecycle.watch(model, adapter.node, load.share, lambda: install_hooks(vllm_config))
         return model.eval()
 
     def download_model(self, model_config: Any) -> None:

@@ -12,7 +12,8 @@ spec:
             - topologyKey: kubernetes.io/hostname
               labelSelector:
                 matchLabels: {app.kubernetes.io/name: vllm}
-              matchLabelKeys: [modelexpress/layout, modelexpress/role]
+              # kustomize adds the layout to the selector, and a key may not be in both.
+              matchLabelKeys: [modelexpress/role]
       containers:
         - name: vllm
           env:

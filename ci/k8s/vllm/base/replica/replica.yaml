@@ -24,7 +24,7 @@ spec:
         - name: vllm
           image: localhost/modelexpress-vllm:1.0.0
           command: [vllm, serve]
-          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --load-format=modelexpress, --port=8000]
+          args: [openai-community/gpt2, --load-format=modelexpress, --port=8000]
           env:
             - {name: MX_SERVER_ADDRESS, value: "modelexpress-registry:8001"}
             - {name: MX_AUTH_TOKEN_PATH, value: /run/secrets/modelexpress/token}

@@ -1,0 +1,108 @@
+"""Withdraws shares before an engine changes or frees their weights, and offers them again once they prove intact."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.errors import ModelExpressError
+from modelexpress.peer.node import Node
+from modelexpress.peer.share import Share
+
+log = logging.getLogger(__name__)
+
+_WRAPPED = "_modelexpress_wrapped"
+
+Arguments = dict[str, Any]
+_Hook = Callable[[Arguments], None]
+# For each method of a class: what runs before it, and what runs after it succeeds.
+Hooks = Mapping[str, tuple[_Hook | None, _Hook | None]]
+
+
+class Lifecycle:
+    """Whether this worker's weights may be read. A rank has one, for its model and its draft together."""
+
+    def __init__(self) -> None:
+        self._shares: dict[Share, Node] = {}
+        self._asleep = False
+
+    def watch(self, model: nn.Module, node: Node, share: Share, install_hooks: Callable[[], None]) -> None:
+        try:
+            attempt(install_hooks)
+            # RL frameworks write through this directly.
+            if hasattr(model, "load_weights"):
+                vars(model)["load_weights"] = attempt(lambda: _wrap(model.load_weights, withdraw, None))
+            attempt(share.shard.weights.note_fragments)
+            self._shares[share] = node
+        except ModelExpressError as error:
+            log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, error)
+            node.drop(share)
+
+    def forget(self) -> None:
+        """Lets go of the weights, so that the process can free them and start another engine."""
+        while self._shares:
+            share, node = self._shares.popitem()
+            node.drop(share)
+        self._asleep = False
+
+    def withdraw(self) -> None:
+        for share in self._shares:
+            share.withdraw()
+
+    def sleep(self) -> None:
+        self._asleep = True
+        self.withdraw()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if self._asleep and (tags is None or "weights" in tags):
+            self._asleep = False
+            self.check("sleep")
+
+    def check(self, after: str) -> None:
+        """The digests decide. That covers a deep sleep, a partial reload and a reload of other weights alike."""
+        for share in [] if self._asleep else self._shares:
+            try:
+                attempt(functools.partial(share.offer_if_intact, after))
+            except ModelExpressError as error:
+                log.warning("not sharing %s: %s", share.shard, error)
+                share.withdraw()
+
+
+lifecycle = Lifecycle()
+
+
+def withdraw(arguments: Arguments) -> None:
+    lifecycle.withdraw()
+
+
+def check(after: str) -> _Hook:
+    return lambda arguments: lifecycle.check(after)
+
+
+def install(owner: type, hooks: Hooks) -> None:
+    for name, (before, after) in hooks.items():
+        setattr(owner, name, _wrap(getattr(owner, name), before, after))
+
+
+def _wrap(method: Any, before: _Hook | None, after: _Hook | None) -> Any:
+    if hasattr(method, _WRAPPED):
+        return method
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if before:
+            before(bound.arguments)
+        result = method(*args, **kwargs)
+        if after:
+            after(bound.arguments)
+        return result
+
+    setattr(wrapped, _WRAPPED, True)
+    return wrapped
