@@ -39,8 +39,10 @@ _MOST_PULLS = 3
 class Target(Protocol):
     """The model that a load fills."""
 
-    can_read_storage: bool
     is_leader: bool  # One rank of the replica speaks for it.
+
+    @property
+    def can_read_storage(self) -> bool: ...
 
     def vote(self, ballot: Ballot) -> Ballot: ...
 
