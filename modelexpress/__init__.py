@@ -8,6 +8,8 @@ from modelexpress.identity.source import SourceIdentity
 
 if TYPE_CHECKING:
     from modelexpress.engines.vllm.plugin import configure_vllm_logging
+    from modelexpress.frameworks.launchers import plan
+    from modelexpress.frameworks.layout import Plan
     from modelexpress.peer.peer import Peer
     from modelexpress.peer.report import LoadReport
     from modelexpress.registry.client import MxClient
@@ -19,9 +21,11 @@ __all__ = [
     "ModelExpressError",
     "MxClient",
     "Peer",
+    "Plan",
     "Settings",
     "SourceIdentity",
     "configure_vllm_logging",
+    "plan",
 ]
 
 # Imported on first use, so that the registry and the commands start without torch.
@@ -29,8 +33,10 @@ _LAZY = {
     "LoadReport": "peer.report",
     "MxClient": "registry.client",
     "Peer": "peer.peer",
+    "Plan": "frameworks.layout",
     "Settings": "settings",
     "configure_vllm_logging": "engines.vllm.plugin",
+    "plan": "frameworks.launchers",
 }
 
 

@@ -61,6 +61,18 @@ def identity(context: typer.Context, model: _Model, as_json: _Json = False) -> N
     run(model, context.args, as_json)
 
 
+@app.command(context_settings=_TAKES_ENGINE_FLAGS)
+def plan(
+    context: typer.Context,
+    launcher: Annotated[str, typer.Argument(help="vllm, sglang, nemo-rl, vime or slime, then its own arguments.")],
+    as_json: _Json = False,
+) -> None:
+    """Resolve a launcher's settings to tp, pp, dp, pcp, ep and each rank's shard. Needs no engine."""
+    from modelexpress.cli.plan import run
+
+    run(launcher, context.args, as_json)
+
+
 @app.command()
 def seal(folder: Annotated[Path, typer.Argument(help="The checkpoint's folder.")]) -> None:
     """Record a local checkpoint's full content digest, so that its copies match each other."""
