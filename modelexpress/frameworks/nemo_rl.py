@@ -28,6 +28,10 @@ def from_command(words: Sequence[str]) -> Plan:
     backend = config.get(f"{section}.backend") or "vllm"
     if backend not in ("vllm", "sglang"):
         raise SettingsError(f"{section}.backend is {backend!r}, and only vllm and sglang can be planned")
+    for parent, key in [(section, f"{backend}_cfg"), ("", "cluster")]:
+        name = f"{parent}.{key}".lstrip(".")
+        if key in (config.keys(parent) or []) and config.keys(name) is None:
+            raise SettingsError(f"{name} is empty, which also erases what it inherits. Fill it in, or remove it.")
     plan = _vllm(config, section) if backend == "vllm" else _sglang(config, section)
     notes = [] if "config" in flags else ["No --config was given, so each size that is not overridden is 1."]
     return replace(plan, notes=(*notes, *config.notes, *plan.notes))
@@ -50,6 +54,9 @@ def _read(config: Config, section: str, wanted: Vocabulary | list[str]) -> Optio
     options, names = Options(vocabulary, section=section), vocabulary.names()
     given = {key: config.get(f"{section}.{key}") if key in names else None for key in config.keys(section) or []}
     options.read_mapping(given, f"{section}.{{}}")
+    if not section.endswith(".resources"):  # There, null is the usual way to say "one node".
+        config.notes += options.notes
+    options.notes.clear()
     return options
 
 
@@ -58,7 +65,6 @@ def _vllm(config: Config, section: str) -> Plan:
     tp, pp, ep = map(own.size, (vllm.TP, vllm.PP, _EP))
     dp = own.divide(_EP, vllm.TP) if ep > 1 else 1
     options = _extra_arguments(config, f"{section}.vllm_kwargs")
-    options.notes += own.notes
     _check_async(own, dp, options.notes)
 
     options.set(vllm.TP, tp, own.label(vllm.TP))
@@ -141,7 +147,6 @@ def _sglang(config: Config, section: str) -> Plan:
         config, f"{section}.sglang_cfg.sglang_server_config", ["num_gpus", "num_gpus_per_engine", "needs_offload"]
     )
     options = Options(sglang.VOCABULARY)
-    options.notes += own.notes
     for name in sizes:
         options.set(name, own.size(name), own.label(name))
     options.set("model_path", own.text("model_path") or config.get("policy.model_name") or "")

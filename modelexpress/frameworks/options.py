@@ -87,7 +87,9 @@ class Options:
         for key in values:
             label = where.replace("{}", str(key), 1)
             name, is_on = self._resolve(str(key), label)
-            if name and values[key] is not None:
+            if name and values[key] is None:
+                self.notes.append(f"{label} is empty, so it was ignored.")
+            elif name:
                 self.set(name, values[key], label)
                 if not is_on:
                     self.set(name, not self.switch(name))
@@ -101,8 +103,9 @@ class Options:
         key, dot, member = key.replace("-", "_").partition(".")
         if key in self._names:
             return self._names[key] + dot + member, True
-        if self._names.get(key.removeprefix("no_")) in self._switches:
-            return self._names[key.removeprefix("no_")], False
+        # vLLM 0.35 also pairs each --enable-x with --disable-x and --no-disable-x.
+        if (positive := self._names.get(re.sub("^disable_", "enable_", key.removeprefix("no_")))) in self._switches:
+            return positive, key.startswith("no_disable_")
         if key in self._vocabulary.foreign:
             remedy = self._vocabulary.foreign[key].replace("--", f"--{self._prefix}")
             raise SettingsError(f"this engine has no option {label}. {remedy}")

@@ -44,9 +44,9 @@ def read_yaml(path: Path, label: str, load: Callable[[IO[bytes]], object] = yaml
         raise SettingsError(f"cannot read {path}, named by {label}: {error.strerror or error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
-    if document is not None and not isinstance(document, dict):
+    if not isinstance(document, dict):
         raise SettingsError(f"{path} must hold `name: value` lines, with a space after each colon")
-    return document or {}
+    return document
 
 
 def serve_options(vocabulary: Vocabulary, words: Sequence[str], model_option: str) -> Options:
