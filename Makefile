@@ -8,7 +8,7 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo test test-quick test-official lint proto bench clean
+.PHONY: setup demo test test-quick test-official test-sglang lint proto bench clean
 
 setup: .venv/.ready
 
@@ -20,10 +20,15 @@ test: test-quick test-official
 
 # These mostly wait on other processes, so a few can run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
-	.venv/bin/pytest -n 3 --ignore tests/vllm --ignore tests/test_install.py
+	.venv/bin/pytest -n 4 --ignore tests/vllm --ignore tests/test_install.py
 
 test-official: .build/official/.ready .build/tools/.ready
 	.build/official/bin/pytest tests/vllm -m "not generates"
+
+# On the last 0.5 release too, less the two slowest tests.
+test-sglang: .build/sglang/.ready
+	.build/sglang/bin/pytest tests/sglang
+	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/sglang -k "not hub_target and not as_one_from_storage"
 
 lint: setup .build/protoc/.ready
 	.venv/bin/ruff check .
@@ -54,6 +59,13 @@ $(UV):
 .build/official/.ready: pyproject.toml $(REQ)/test.txt $(REQ)/vllm-official.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(INSTALL) --python $(@D) -e . -r $(REQ)/test.txt -r $(REQ)/vllm-official.txt
+	touch $@
+
+.build/sglang/.ready: pyproject.toml $(REQ)/test.txt $(REQ)/sglang.txt $(wildcard ci/cpu/sglang-shim/*.*) | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(INSTALL) --python $(@D) -e . -r $(REQ)/test.txt -r $(REQ)/sglang.txt --reinstall-package sglang-cpu-shim
+	$(INSTALL) --python $(@D) --no-deps sglang==1.0.1
+	$(INSTALL) --python $(@D) --no-deps --target $(@D)-0.5 sglang==0.5.23
 	touch $@
 
 .build/tools/.ready: ci/tools.sh

@@ -15,7 +15,7 @@ from modelexpress.transport.nixl import NixlLink
 from modelexpress.transport.tcp import TcpExporter, TcpLink
 from tests.chaos import Chaos
 from tests.processes import finish_all, wait_until
-from tests.workers import Worker
+from tests.workers import IDENTITY, Worker
 
 MEGABYTES = 24
 NBYTES = (MEGABYTES << 20) + 777
@@ -201,6 +201,22 @@ def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not
         "hung": ["peer", "peer", "storage"],
         "working": ["peer"] * 3,
     }
+
+
+def load_a_model_that_storage_reshapes(worker):
+    def read_storage():
+        time.sleep(1)
+        worker.weights["extra"] = worker.weights["large"][:1]
+
+    worker.peer.load(IDENTITY, rank=0, weights=worker.weights, fallback=read_storage)
+    return time.monotonic()
+
+
+def test_replicas_that_refuse_each_others_layout_stop_taking_turns(registry, fleet):
+    """Each of them reads storage in the end, and at least the last three do so together."""
+    ends = finish_all([worker.begin("run", load_a_model_that_storage_reshapes) for worker in fleet(7, transport="tcp")])
+    ends.sort()
+    assert ends[-1] - ends[-3] < 2  # In turn, they would end a second apart.
 
 
 def test_waiting_has_a_limit(registry, fleet, tmp_path):

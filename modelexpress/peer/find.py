@@ -29,6 +29,7 @@ class Finder:
     def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> None:
         self.failures: dict[str, str] = {}
         self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
+        self._storage_loads: set[str] = set()  # The listed workers that read storage.
         self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
 
     def find(self) -> list[Source]:
@@ -58,6 +59,10 @@ class Finder:
             return kept
         raise self.nothing_left()
 
+    def refused_storage_loads(self) -> int:
+        reasons = set(self.refused.values())
+        return sum(self.failures.get(worker_id) in reasons for worker_id in self._storage_loads)
+
     def nothing_left(self) -> NoSourceError:
         failures = [f"source {worker_id}: {why}" for worker_id, why in self.failures.items()]
         if len(failures) > 3:
@@ -77,6 +82,7 @@ class Finder:
         )
         listing = self._registry.call("ListSources", request)
         refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
+        self._storage_loads |= {ref.worker_id for ref in refs if ref.topology.get(labels.ORIGIN) == "storage"}
         for ref in refs:
             if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
                 self.failures.setdefault(ref.worker_id, why)

@@ -63,8 +63,8 @@ class Scalars:
         owner, name = self._survey.owners.get(place[0]), place[1][1:]
         if not place[1].startswith(".") or not hasattr(owner, "__dict__") or name in vars(owner):
             return None
-        # Loading may shadow a class's default, as in vLLM's `has_own_lm_head`.
-        has_default = isinstance(getattr(type(owner), name, _ABSENT), Scalar)
+        # Loading may shadow a class's default, as in vLLM's `has_own_lm_head`, or fill a cached property.
+        has_default = isinstance(getattr(type(owner), name, _ABSENT), Scalar | functools.cached_property)
         return Slot(owner, "attribute", name, _ABSENT) if has_default or not hasattr(owner, name) else None
 
 

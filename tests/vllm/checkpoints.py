@@ -28,6 +28,8 @@ COMMON = {
 MOE = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64, "q_lora_rank": None}
 GROUPED = {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
+ROUTING = {"moe_layer_freq": 1, "scoring_func": "softmax", "topk_method": "greedy"}
+YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}}
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 
 
@@ -74,6 +76,8 @@ KINDS = {
     "stored-twice": ("LlamaConfig", {}, store_tied_head_twice),
     "int8": ("LlamaConfig", {}, quantise),
     "moe": ("Qwen3MoeConfig", {**MOE, "head_dim": 64, "num_experts": EXPERTS}, None),
+    # With the fields of DeepSeek's own configs that SGLang reads, and the only RoPE that it has for MLA on a CPU.
+    "mla-yarn": ("DeepseekV2Config", {**MOE, **MLA, **GROUPED, **YARN, **ROUTING, "first_k_dense_replace": 1}, None),
     "mla": ("DeepseekV2Config", {**MOE, **MLA, **GROUPED, "first_k_dense_replace": 1}, None),
 }
 

@@ -1,0 +1,1 @@
+"""SGLang imports one name from vLLM on such a CPU, and never calls it."""

@@ -1,0 +1,51 @@
+"""What a built SGLang model says about itself, beyond its tensors."""
+
+from collections.abc import Iterator
+
+import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from torch import nn
+
+from modelexpress.engines.models import platform_facts
+from modelexpress.text import ranges
+from modelexpress.weights.survey import Scope
+
+SCOPE = Scope(
+    names="|".join(
+        [
+            r"_forward_method|\w*server_args",
+            # The machinery of loading, part of which a model makes only when it first reads a checkpoint.
+            r"_?weight_loader|load_weights|secondary_weights|_pending_weight_halves|_cached_params_dict",
+            r"_?routed_experts_weights_of_layer",
+        ]
+    ),
+    packages=(
+        *("sglang.srt.configs", "sglang.srt.distributed", "sglang.srt.runtime_context", "sglang.srt.server_args"),
+        *("deep_ep", "flashinfer.comm", "mori", "nixl_ep"),
+    ),
+)
+
+
+def model_facts(model: nn.Module, device: torch.device) -> dict[str, str]:
+    facts = platform_facts(device, ["sglang-kernel", "flashinfer-python", "sgl-deep-gemm"])
+    for name, layer, held in _expert_layers(model):
+        facts[f"the expert map of {name}"] = f"{held}, slice {layer.moe_tp_rank}/{layer.moe_tp_size}"
+    return facts
+
+
+def experts_held(model: nn.Module) -> str:
+    maps = list(dict.fromkeys(held for _, _, held in _expert_layers(model)))
+    return " ".join(maps) if len(maps) <= 2 else "by-layer"
+
+
+def _expert_layers(model: nn.Module) -> Iterator[tuple[str, FusedMoE, str]]:
+    """Each with the routed experts that it holds, in the order of its slots."""
+    placed = get_global_expert_location_metadata()
+    for name, layer in model.named_modules():
+        if isinstance(layer, FusedMoE):
+            first = layer._expert_storage_rank * layer._num_local_routed
+            slots = range(first, first + layer._num_local_routed)
+            if placed and layer.uses_expert_location:
+                slots = placed.physical_to_logical_map_cpu[layer.layer_id, slots.start : slots.stop].tolist()
+            yield name, layer, ranges(slots)

@@ -1,0 +1,35 @@
+"""The class that SGLang builds for `--remote-instance-weight-loader-backend modelexpress`."""
+
+import contextlib
+import logging
+from typing import Any
+
+from torch import nn
+
+from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.sglang.hooks import install_hooks
+from modelexpress.errors import SettingsError
+from modelexpress.peer.load import Load
+from modelexpress.settings import Settings
+
+__all__ = ["MxModelLoader"]
+
+
+class MxModelLoader:
+    def __init__(self, load_config: Any) -> None:
+        self.load_config = load_config
+        with contextlib.suppress(SettingsError):  # The load's log line reports it.
+            logging.getLogger("modelexpress").setLevel(Settings().log_level)
+
+    def load_model(self, *, model: nn.Module, model_config: Any, device_config: Any) -> nn.Module:
+        """`model` is built but empty. After a failed pull, another is returned in its place."""
+        try:
+            from modelexpress.engines.sglang.adapter import SglangAdapter
+        except ImportError as error:
+            raise SettingsError(f"this release of SGLang is not supported ({error}). Use 1.0 or 0.5.23.") from None
+        adapter = SglangAdapter(self.load_config, model, model_config, device_config)
+        load = Load(adapter)
+        load.run()
+        if load.share:
+            lifecycle.watch(adapter.model, adapter.node, load.share, install_hooks)
+        return adapter.model.eval()

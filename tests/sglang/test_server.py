@@ -1,0 +1,72 @@
+"""Whole SGLang servers, through their HTTP interface."""
+
+import contextlib
+import json
+import re
+
+import pytest
+
+import modelexpress as mx
+from modelexpress import p2p_pb2
+from tests.processes import wait_until
+from tests.sglang.ranks import DP_ATTENTION, PEERS
+from tests.sglang.server import Server
+from tests.vllm.checkpoints import sealed_and_weightless
+
+pytestmark = pytest.mark.sglang
+
+
+@pytest.fixture
+def serve(stack, tmp_path_factory):
+    def serve(model, *flags, **options):
+        server = Server(model, flags, tmp_path_factory.mktemp("server") / "log", **options)
+        stack.callback(server.kill)
+        return server.wait()
+
+    return serve
+
+
+def origins(server):
+    return re.findall(r"loaded: origin=(\w+)", server.log)
+
+
+def listed(registry):
+    with contextlib.closing(mx.MxClient(registry.address)) as client:
+        return len(client.list_sources(status_filter=p2p_pb2.SOURCE_STATUS_READY).instances)
+
+
+def test_a_server_loads_from_a_peer_and_answers_as_one_from_storage(checkpoint, start_registry, serve, tmp_path):
+    full, weightless = sealed_and_weightless(checkpoint("moe"), tmp_path)
+    flags = [*PEERS, "--modelexpress-config", json.dumps({"url": start_registry().address})]
+    expected = serve(full).answers()
+    source, target = serve(full, *flags), serve(weightless, *flags, fork=False)
+    assert origins(source) + origins(target) == ["storage", "peer"]
+    assert source.answers() == target.answers() == expected
+
+
+def test_with_dp_attention_rank_0_answers_while_rank_1_is_idle(checkpoint, registry, serve):
+    expected = serve(checkpoint("moe")).answers()
+    source, target = (serve(checkpoint("moe"), *PEERS, *DP_ATTENTION) for _ in range(2))
+    assert origins(source) + origins(target) == ["storage"] * 2 + ["peer"] * 2
+    answers = target.answers(routed_dp_rank=0)
+    assert answers == source.answers(routed_dp_rank=0)
+    assert [tokens for tokens, _ in answers] == [tokens for tokens, _ in expected]
+
+
+def test_a_source_withdraws_for_a_release_and_for_other_weights_and_returns_with_its_own(checkpoint, registry, serve):
+    source = serve(checkpoint("dense"), *PEERS)
+    steps = [
+        ("/release_memory_occupation", {"tags": ["kv_cache"]}, 1),
+        ("/release_memory_occupation", {}, 0),
+        ("/resume_memory_occupation", {"tags": ["kv_cache"]}, 0),
+        ("/resume_memory_occupation", {"tags": ["weights"]}, 1),
+        ("/update_weights_from_disk", {"model_path": str(checkpoint("dense", 2)), "load_format": "auto"}, 0),
+        ("/update_weights_from_disk", {"model_path": str(checkpoint("dense")), "load_format": "auto"}, 1),
+        ("/begin_weight_update", {}, 0),
+        ("/end_weight_update", {}, 1),
+        ("/weights_checker", {"action": "reset_tensors"}, 0),
+    ]
+    wait_until(lambda: listed(registry))
+    for path, body, expected in steps:
+        source.post(path, **body)
+        assert listed(registry) == expected, (path, body)
