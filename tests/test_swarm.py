@@ -1,6 +1,7 @@
 """Fleets of real processes."""
 
 import concurrent.futures
+import os
 import signal
 import subprocess
 import time
@@ -203,20 +204,21 @@ def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not
     }
 
 
-def load_a_model_that_storage_reshapes(worker):
+def load_a_model_that_storage_reshapes(worker, folder):
     def read_storage():
-        time.sleep(1)
+        earlier = len(list(folder.iterdir()))
+        (folder / str(os.getpid())).touch()
+        if earlier >= 2:  # These never finish if they take turns.
+            wait_until(lambda: len(list(folder.iterdir())) == 5)
         worker.weights["extra"] = worker.weights["large"][:1]
 
-    worker.peer.load(IDENTITY, rank=0, weights=worker.weights, fallback=read_storage)
-    return time.monotonic()
+    return worker.peer.load(IDENTITY, rank=0, weights=worker.weights, fallback=read_storage).reason
 
 
-def test_replicas_that_refuse_each_others_layout_stop_taking_turns(registry, fleet):
-    """Each of them reads storage in the end, and at least the last three do so together."""
-    ends = finish_all([worker.begin("run", load_a_model_that_storage_reshapes) for worker in fleet(7, transport="tcp")])
-    ends.sort()
-    assert ends[-1] - ends[-3] < 2  # In turn, they would end a second apart.
+def test_replicas_that_refuse_each_others_layout_stop_taking_turns(registry, fleet, tmp_path):
+    (folder := tmp_path / "storage loads").mkdir()
+    loading = [worker.begin("run", load_a_model_that_storage_reshapes, folder) for worker in fleet(5, transport="tcp")]
+    assert sum("its layout differs" in reason for reason in finish_all(loading)) == 4
 
 
 def test_waiting_has_a_limit(registry, fleet, tmp_path):

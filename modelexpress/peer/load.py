@@ -6,9 +6,8 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
 from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, RegistryError
 from modelexpress.identity.source import SourceIdentity
@@ -20,6 +19,7 @@ from modelexpress.peer.pull import Pull
 from modelexpress.peer.report import LoadReport, log_load
 from modelexpress.peer.share import Shard, Share
 from modelexpress.peer.source import Source
+from modelexpress.peer.target import Agreement, Target
 from modelexpress.peer.turn import Turn
 from modelexpress.peer.vote import Ballot, Verdict
 from modelexpress.registry.catalog import near_miss
@@ -30,48 +30,8 @@ from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # A fleet whose members cannot reach each other must not read storage one replica after another.
 _MOST_PULLS = 3
-
-
-class Target(Protocol):
-    """The model that a load fills."""
-
-    is_leader: bool  # One rank of the replica speaks for it.
-
-    @property
-    def can_read_storage(self) -> bool: ...
-
-    def vote(self, ballot: Ballot) -> Ballot: ...
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        """Runs a step that may fail only with one of our errors."""
-
-    def identify(self) -> tuple[Node, SourceIdentity, int]:
-        """Raises if peers are off, or if these weights cannot be named or must not be shared."""
-
-    def claim_scope(self, *, was_refused: bool) -> str:
-        """Replicas with equal ids and scopes wait for each other."""
-
-    def prepare(self, hints: Mapping[str, str]) -> Weights:
-        """The memory to fill, built as the source with these hints built its own."""
-
-    def adopt(self) -> None:
-        """After a pull: rebuilds what cannot be sent, without rewriting any pulled byte."""
-
-    def discard(self) -> None:
-        """Undoes `prepare` and the pull, however far they got."""
-
-    def read_storage(self, reason: str, *, to_share: bool) -> None: ...
-
-    def discover_loaded(self) -> Weights: ...
-
-    def hints(self) -> Mapping[str, str]: ...
-
-    def describe(self) -> tuple[str, str]:
-        """The shard and the experts held, for people."""
 
 
 @dataclass
@@ -87,7 +47,7 @@ class Load:
 
     def __init__(self, target: Target) -> None:
         self.share: Share | None = None
-        self._target = target
+        self._target, self._agree = target, Agreement(target)
         self._named: _Named | None = None
         self._weights: Weights | None = None
         self._manifest: Manifest | None = None  # Set once all its pieces are in place.
@@ -96,6 +56,7 @@ class Load:
         self._reason: str | None = None  # For reading storage.
         self._kind = "none"
         self._claim: Turn | None = None
+        self._refused_at_first = 0
         self._renewal = contextlib.ExitStack()
 
     def run(self) -> LoadReport:
@@ -175,18 +136,18 @@ class Load:
 
     def _from_peers(self) -> None:
         """Raises LoadError, on every rank at once, when storage is the way."""
-        named = self._agree(self._identify)
+        named = self._agree.on(self._identify)
         owner = self._target.vote(Ballot(Verdict.GO, f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")).text
         turn = Turn(named.node.registry, named.node.settings, named.identity.mx_source_id, owner)
         pulls = 0
         while True:
             try:
-                sources = self._agree(lambda: self._find(named, turn))
+                sources = self._agree.on(lambda: self._find(named, turn))
                 self._release()
-                sources = self._agree(lambda: self._check_layouts(named, sources))  # noqa: B023
+                sources = self._agree.on(lambda: self._check_layouts(named, sources))  # noqa: B023
                 pulls += 1
-                self._agree(lambda: self._pull(named, sources))  # noqa: B023
-                self._agree(self._adopt)
+                self._agree.on(lambda: self._pull(named, sources))  # noqa: B023
+                self._agree.on(self._adopt)
                 return
             except NoSourceError as error:
                 reason, kind = str(error), error.kind
@@ -205,8 +166,9 @@ class Load:
 
     def _wait(self, named: _Named, turn: Turn, reason: str, kind: str) -> None:
         target = self._target
-        scope = self._agree_on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)))
-        outcome = self._agree_on_text(
+        self._agree.on(lambda: self._stop_if_waiting_is_vain(named.finder, reason))
+        scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)))
+        outcome = self._agree.on_text(
             lambda: turn.wait(scope, can_load=target.can_read_storage) if target.is_leader else ""
         )
         if outcome == "ours":
@@ -217,6 +179,13 @@ class Load:
         elif outcome != "look":
             raise LoadError(reason, kind=kind)
         turn.follow(scope, is_waiting=outcome == "look")
+
+    def _stop_if_waiting_is_vain(self, finder: Finder, reason: str) -> None:
+        """A model that loading reshapes is refused whoever loads it, and its replicas would load one by one."""
+        if refused := finder.refused_storage_loads():
+            self._refused_at_first = self._refused_at_first or refused
+            if refused > self._refused_at_first:
+                raise LoadError(reason, kind="layout")
 
     def _identify(self) -> _Named:
         node, identity, rank = self._target.identify()
@@ -307,29 +276,3 @@ class Load:
         claim, self._claim = self._claim, None
         if claim and self._target.is_leader:
             claim.release(abandon=abandon)
-
-    def _agree(self, step: Callable[[], T]) -> T:
-        """Runs a step, then raises on every rank if it failed on any."""
-        results, own = self._try(step)
-        self._raise_unless_go(own, self._target.vote(own))
-        return results[0]
-
-    def _agree_on_text(self, step: Callable[[], str]) -> str:
-        results, own = self._try(step)
-        outcome = self._target.vote(Ballot(Verdict.GO, results[0]) if results else own)
-        self._raise_unless_go(own, outcome)
-        return outcome.text
-
-    def _try(self, step: Callable[[], T]) -> tuple[list[T], Ballot]:
-        try:
-            return [self._target.attempt(step)], Ballot(Verdict.GO)
-        except ModelExpressError as error:
-            verdict = Verdict.NO_SOURCE if isinstance(error, NoSourceError) else Verdict.STOP
-            return [], Ballot(verdict, str(error), error.kind)
-
-    @staticmethod
-    def _raise_unless_go(own: Ballot, outcome: Ballot) -> None:
-        if outcome.verdict != Verdict.GO:
-            others = f"another rank of this replica cannot load from peers: {outcome.text}"
-            reason, kind = (own.text, own.kind) if own.verdict == outcome.verdict else (others, "other_rank")
-            raise (NoSourceError if outcome.verdict == Verdict.NO_SOURCE else LoadError)(reason, kind=kind)
