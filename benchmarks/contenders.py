@@ -53,7 +53,7 @@ class Fleet(contextlib.ExitStack):
         where = (
             {"host": network.hub_address, "command": ["ip", "netns", "exec", network.hub, *MODELEXPRESS]}
             if network
-            else {}
+            else {"command": MODELEXPRESS}
         )
         registry = RegistryProcess(env={"MX_TLS_DIR": settings.get("tls_dir", "")}, **where)
         self.callback(registry.kill)

@@ -22,7 +22,7 @@ from modelexpress.registry.client import for_commands
 from modelexpress.registry.convert import to_wire
 from modelexpress.wire.swarm_pb2 import SyncRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
-from tests.processes import RegistryProcess, Remote
+from tests.processes import MODELEXPRESS, RegistryProcess, Remote
 from tests.servers import Forwarder, Valkey
 from tests.workers import IDENTITY
 
@@ -96,7 +96,9 @@ def under_load(store, count, arrival, seconds):
         if store == "Valkey":
             stack.callback((valkey := Valkey()).kill)
         env = {"MX_HEARTBEAT_TIMEOUT_SECS": str(TIMEOUT)}
-        stack.callback((registry := RegistryProcess(store=store == "Valkey" and valkey.url, env=env)).kill)
+        stack.callback(
+            (registry := RegistryProcess(store=store == "Valkey" and valkey.url, env=env, command=MODELEXPRESS)).kill
+        )
         stack.callback((workers := Remote(Workers, registry.address, count, arrival)).kill)
         workers.finish()
         cores = sorted(os.sched_getaffinity(0))

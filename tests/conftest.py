@@ -31,7 +31,14 @@ settings.load_profile("quick")
 
 def pytest_collection_finish(session):
     engines = [name for name in ENGINES if any(item.get_closest_marker(name) for item in session.items)]
-    CONTEXT.set_forkserver_preload(["tests.workers", *(f"tests.{name}.preload" for name in engines)])
+    CONTEXT.set_forkserver_preload(
+        [
+            "tests.workers",
+            "modelexpress.cli.app",
+            "modelexpress.cli.serve",
+            *(f"tests.{name}.preload" for name in engines),
+        ]
+    )
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing.connection
 import os
 import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -100,37 +101,39 @@ def finish_all(remotes, timeout=150):
     return [results.get(remote) for remote in remotes]
 
 
+def _run_command(command, arguments, environment, cwd, output, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd or ".")
+    os.dup2(output.fileno(), 1)
+    if log:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    if command:
+        os.execvp(command[0], [*map(str, command), *arguments])
+    sys.argv[1:] = arguments
+    runpy.run_module("modelexpress", run_name="__main__")
+
+
 class RegistryProcess:
-    def __init__(
-        self, port=0, host="127.0.0.1", env=None, command=MODELEXPRESS, cwd=None, store=None, log=None, arguments=()
-    ):
-        self.process = subprocess.Popen(
-            [
-                *command,
-                "serve",
-                *arguments,
-                "--host",
-                host,
-                "--port",
-                str(port),
-                *(["--store", store] if store else []),
-            ],
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env={**os.environ, **(env or {})},
-            cwd=cwd,
-        )
-        self.address = re.search(r"listening on (\S+)", self.process.stdout.readline())[1]
+    """`modelexpress serve`. Without a `command` it is forked, which saves importing it again."""
+
+    def __init__(self, port=0, host="127.0.0.1", env=None, command=None, cwd=None, store=None, log=None, arguments=()):
+        arguments = ["serve", *arguments, "--host", host, "--port", str(port), *(["--store", store] if store else [])]
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        details = command, arguments, {**os.environ, **(env or {})}, cwd, theirs, log and log.name
+        self.process = CONTEXT.Process(target=_run_command, args=details)
+        self.process.start()
+        theirs.close()
+        with ours, open(ours.fileno(), closefd=False) as output:
+            self.address = re.search(r"listening on (\S+)", output.readline())[1]
         self.port = int(self.address.rpartition(":")[2])
 
     def signal(self, number):
-        self.process.send_signal(number)
+        os.kill(self.process.pid, number)
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
-        self.process.stdout.close()
+        self.process.join()
 
 
 def free_port():

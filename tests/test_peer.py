@@ -99,7 +99,7 @@ def test_without_a_registry_setting(new_peer):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "frozen"])
 def test_an_unreachable_registry_delays_a_start_by_at_most_5_seconds(registry, new_peer, fate):
-    registry.process.send_signal(fate)
+    registry.signal(fate)
     peer, started = new_peer(transport="tcp"), time.monotonic()
     for rank in (0, 1):  # As a model and its draft would.
         report = peer.load(IDENTITY, rank=rank, weights={"w": torch.zeros(1)}, fallback=lambda: None)

@@ -68,6 +68,9 @@ def notes(command):
         ("vllm bash -c 'vllm serve m -tp 2'", (2, 1, 1, 1, 1)),
         ("sglang python -m sglang.launch_server --tp 8 --dp 4 --enable-dp-attention --ep 2", (8, 1, 4, 1, 2)),
         ("sglang --tp-size 8 --attn-dp-size 2 --attn-cp-size 2 --pp-size 3", (8, 3, 2, 2, 1)),
+        ("vllm 'vllm serve m -tp 2  # was: -tp 8'", (2, 1, 1, 1, 1)),
+        ("vllm 'vllm serve m --api-key a#b -tp 2 && vllm bench serve -tp 4'", (2, 1, 1, 1, 1)),
+        ("vllm 'cd x; vllm serve m -tp 2; echo -tp 4'", (2, 1, 1, 1, 1)),
         ("sglang --tensor-parallel-size 4 --moe-a2a-backend deepep", (4, 1, 1, 1, 4)),
         ("sglang --tp 4 --enable-waterfill", (4, 1, 1, 1, 4)),
         ("sglang --tp 4 --dwdp-size 4", (4, 1, 4, 1, 4)),
@@ -166,6 +169,7 @@ def test_sizes(command, expected):
         (f"slime {ENGINE} 8 --sglang-pp-size 3", f"{ENGINE} --sglang-pp-size"),
         (f"slime {ENGINE} 8 --sglang-ep-size 3", f"{ENGINE} --sglang-ep-size"),
         (f"slime --sglang-config {GROUPS}", "`sglang`"),
+        ("sglang --tp-size 4 --moe-a2a-backend bogus", "--moe-a2a-backend deepep"),
     ],
 )
 def test_errors_name_the_options(command, named):
@@ -395,3 +399,13 @@ def test_optimised_python_still_refuses_and_no_engine_is_imported():
         result.stderr.startswith(f"modelexpress: {ENGINE} (4) must be a multiple of")
         and "Traceback" not in result.stderr
     )
+
+
+def test_a_switch_does_not_swallow_the_model():
+    assert plan(f"vllm serve --trust-remote-code {MOE} -tp 2 -ep").ranks[0].experts
+
+
+def test_an_override_under_the_other_prefix_is_refused(tmp_path):
+    (tmp_path / "eval.yaml").write_text("generation: {vllm_cfg: {tensor_parallel_size: 4}}")
+    with pytest.raises(SettingsError, match="Override the one"):
+        plan(f"nemo-rl --config {tmp_path}/eval.yaml {TP}=2")

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
-from tests.processes import ROOT, run_command, wait_until
+from tests.processes import MODELEXPRESS, ROOT, run_command, wait_until
 
 UPSTREAM = ROOT / ".build/upstream"
 
@@ -64,9 +64,11 @@ def test_a_real_registry_expires_by_its_setting(start_registry):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_it_cleanly(registry, number):
-    registry.process.send_signal(number)
-    assert registry.process.wait(10) == 0
+def test_a_signal_ends_it_cleanly(start_registry, number):
+    registry = start_registry(command=MODELEXPRESS)
+    registry.signal(number)
+    registry.process.join(10)
+    assert registry.process.exitcode == 0
 
 
 def test_a_port_in_use_is_refused(registry):

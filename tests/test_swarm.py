@@ -11,6 +11,7 @@ import pytest
 
 from modelexpress import p2p_pb2, p2p_pb2_grpc
 from modelexpress.errors import ConnectionLostError
+from modelexpress.peer import turn
 from modelexpress.peer.activity import work_done
 from modelexpress.transport.nixl import NixlLink
 from modelexpress.transport.tcp import TcpExporter, TcpLink
@@ -205,20 +206,25 @@ def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not
 
 
 def load_a_model_that_storage_reshapes(worker, folder):
+    def count(kind):
+        return len(list(folder.glob(f"{kind}-*")))
+
     def read_storage():
-        earlier = len(list(folder.iterdir()))
-        (folder / str(os.getpid())).touch()
-        if earlier >= 2:  # These never finish if they take turns.
-            wait_until(lambda: len(list(folder.iterdir())) == 5)
+        earlier = count("read")
+        (folder / f"read-{os.getpid()}").touch()
+        # The second load lasts until the other three wait for it. Those never finish if they take turns.
+        wait_until(lambda: not earlier or (count("waited") == 3 if earlier == 1 else count("read") == 5), 30)
         worker.weights["extra"] = worker.weights["large"][:1]
 
+    turn.log.info = lambda *line: (folder / f"waited-{os.getpid()}").touch()
     return worker.peer.load(IDENTITY, rank=0, weights=worker.weights, fallback=read_storage).reason
 
 
 def test_replicas_that_refuse_each_others_layout_stop_taking_turns(registry, fleet, tmp_path):
-    (folder := tmp_path / "storage loads").mkdir()
-    loading = [worker.begin("run", load_a_model_that_storage_reshapes, folder) for worker in fleet(5, transport="tcp")]
-    assert sum("its layout differs" in reason for reason in finish_all(loading)) == 4
+    first, *others = fleet(5, transport="tcp")
+    first.run(load_a_model_that_storage_reshapes, tmp_path)
+    reasons = finish_all([worker.begin("run", load_a_model_that_storage_reshapes, tmp_path) for worker in others])
+    assert all("its layout differs" in reason for reason in reasons)
 
 
 def test_waiting_has_a_limit(registry, fleet, tmp_path):

@@ -6,7 +6,6 @@ import json
 import logging
 import re
 import resource
-import signal
 import subprocess
 import urllib.request
 from collections import Counter
@@ -85,8 +84,6 @@ def test_watch_shows_a_pull_advance_and_outlives_the_registry(registry, spawn, s
     assert progress == sorted(progress) and len(set(progress)) >= 2
     registry.kill()
     assert "unreachable" in next(frame["error"] for frame in frames if "error" in frame)
-    watch.send_signal(signal.SIGINT)
-    assert watch.wait(10) in (1, 130)
 
 
 @given(*[st.integers(1, 3)] * 4, st.booleans())

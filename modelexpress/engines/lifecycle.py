@@ -43,10 +43,11 @@ class Lifecycle:
             node.drop(share)
 
     def forget(self) -> None:
-        """Lets go of the weights, so that the process can free them and start another engine."""
+        """Lets go of the weights, so that the engine can free them."""
         while self._shares:
             share, node = self._shares.popitem()
             node.drop(share)
+            share.shard.weights.release()
         self._asleep = False
 
     def withdraw(self) -> None:

@@ -43,7 +43,7 @@ def _section(config: Config, flags: Options) -> str:
         raise SettingsError(
             f"{flags.text('config')} has no `policy.generation` or `generation`, so it starts no engine"
         )
-    if len(present) == 2 and any(key.startswith("generation.") for key in config.overridden):
+    if len(present) == 2 and any(key.removeprefix("policy.").startswith("generation.") for key in config.overridden):
         raise SettingsError("both `policy.generation` and `generation` are set. Override the one that the config has.")
     return (present or _SECTIONS)[0]
 

@@ -12,6 +12,7 @@ from modelexpress.errors import SettingsError
 
 # Each rank is listed, so a mistyped size must not fill the memory.
 MOST = 65_536
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|async|headless)\b")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -72,6 +73,8 @@ class Options:
             value: object = attached
             if not equals and name in self._switches:
                 value = is_on
+            elif not name and _SWITCH.match(label) and rest and rest[-1].lower() not in _TRUTH:
+                continue  # The next word may be the model.
             elif not equals and rest and not _is_flag(rest[-1]):
                 value = rest.pop()
             elif not equals and name:

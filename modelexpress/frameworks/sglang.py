@@ -39,6 +39,10 @@ VOCABULARY = Vocabulary(
     },
     abbreviates=True,
 )
+_SPAN_ALL_OF_TP = (
+    *("deepep", "deepep_v2", "mooncake", "nixl", "mori", "pplx", "megamoe", "ascend_fuseep", "ascend_ops"),
+    *("flashinfer", "flashinfer_megamoe", "flashinfer_nvlink_one_sided"),
+)
 
 
 def from_command(words: Sequence[str]) -> Plan:
@@ -105,8 +109,10 @@ def _apply_implied_sizes(options: Options, notes: list[str]) -> None:
             raise SettingsError(f"{options.shown('dwdp_size')} must equal {options.shown(TP)}")
         for name, size in {ATTN_DP: tp, EP: tp, DP: 1, MOE_DP: 1}.items():
             options.set(name, size, f"the {name} that {options.label('dwdp_size')} implies")
+    if (backend := options.text("moe_a2a_backend", "none")) not in (known := ["none", "ascend_tp", *_SPAN_ALL_OF_TP]):
+        raise SettingsError(f"{options.label('moe_a2a_backend')} must be one of {', '.join(known)}, not {backend!r}")
     spans = {
-        "moe_a2a_backend": options.text("moe_a2a_backend", "none") not in ("none", "ascend_tp"),
+        "moe_a2a_backend": backend in _SPAN_ALL_OF_TP,
         "enable_waterfill": options.switch("enable_waterfill"),
     }
     if (cause := next(filter(spans.get, spans), None)) and options.size(EP) != tp:

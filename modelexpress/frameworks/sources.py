@@ -12,6 +12,7 @@ from modelexpress.errors import SettingsError
 from modelexpress.frameworks.options import Options, Vocabulary
 
 _ENGINE = re.compile(r"(^|vllm |sglang )serve$|(vllm|sglang\w*)\.[\w.]*server$|(^| )\S*/vllm-openai\S*$")
+_SEPARATORS = ("&&", "||", "|", "&", ";")
 
 
 def words_of(arguments: Sequence[str]) -> list[str]:
@@ -30,7 +31,9 @@ def words_of(arguments: Sequence[str]) -> list[str]:
 
 def _split(command: str) -> list[str]:
     try:
-        return shlex.split(re.sub(r"\\\r?\n|^\s*#.*", " ", command, flags=re.MULTILINE))
+        # shlex would also take a # inside a word for a comment.
+        bare = re.sub(r"""('[^']*'|"[^"]*")|\\\r?\n|(?<!\S)#.*""", lambda found: found[1] or " ", command)
+        return shlex.split(bare)
     except ValueError as error:
         raise SettingsError(f"cannot split the command into words: {str(error).lower()}. Check its quotes.") from None
 
@@ -54,6 +57,9 @@ def serve_options(vocabulary: Vocabulary, words: Sequence[str], model_option: st
     # What comes before the engine's name belongs to docker, srun or the like.
     starts = [n + 1 for n, word in enumerate(words) if _ENGINE.search(" ".join(words[: n + 1][-2:]))]
     words = words[starts[0] :] if starts else words
+    # What comes after the end of its command belongs to the next.
+    ends = [n + (word not in _SEPARATORS) for n, word in enumerate(words) if word in _SEPARATORS or word.endswith(";")]
+    words = [word.removesuffix(";") for word in words[: ends[0] if ends else None]]
     flags, options = Options(vocabulary), Options(vocabulary)
     flags.read_flags(words)
     if "config" in flags:

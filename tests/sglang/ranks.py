@@ -1,5 +1,6 @@
 """Replicas whose ranks are SGLang's real model runners, each in a process of its own."""
 
+import contextlib
 import functools
 import logging
 
@@ -9,6 +10,7 @@ import xxhash
 from sglang.srt import runtime_context
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed.parallel_state import patch_tensor_parallel_group
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import prepare_server_args
 
@@ -50,7 +52,10 @@ class Rank:
     def load_draft(self):
         args = runtime_context.get_server_args()
         config = ModelConfig.from_server_args(args, model_path=args.speculative_draft_model_path, is_draft_model=True)
-        self.runner = self._run_model(model_config=config, is_draft_worker=True)
+        parallel = runtime_context.get_parallel()
+        narrowed = patch_tensor_parallel_group(parallel.attn_tp_group, owns_attention=True)
+        with narrowed if parallel.attn_dp_size > 1 else contextlib.nullcontext():
+            self.runner = self._run_model(model_config=config, is_draft_worker=True)
         return self.tensors()
 
     def log(self):

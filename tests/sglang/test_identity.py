@@ -30,7 +30,7 @@ def identity_of(checkpoint):
 def test_the_sizes_and_the_rank_are_the_real_ones(identity_of):
     found = identity_of("--tp-size", 2, "--pp-size", 2, "--ep-size", 2, rank=3)
     assert (found.tensor_parallel_size, found.pipeline_parallel_size, found.expert_parallel_size) == (2, 2, 2)
-    assert identity.describe_shard() == "pp 1/2, tp 1/2, moe_ep 1/2"
+    assert identity.worker_rank() == 3 and identity.describe_shard() == "pp 1/2, tp 1/2, moe_ep 1/2"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -164,3 +165,26 @@ def test_mx_model_uri_is_what_is_read_and_what_the_id_describes(checkpoint, regi
     source, target = (start(checkpoint("dense"), env={"MX_MODEL_URI": str(other)}) for _ in range(2))
     assert field(source, "origin") + field(target, "origin") == ["storage", "peer"]
     assert source.tensors() == target.tensors() == start(other, peers=False).tensors() != plain.tensors()
+
+
+def flip_a_bit_of_the_draft(rank):
+    next(rank.runner.model.parameters()).data.view(-1)[0] += 1
+
+
+def test_a_draft_that_each_attention_group_holds_alone_still_takes_one_path(checkpoint, registry, start):
+    """SGLang's storage loaders may hold collectives over the whole world."""
+    flags = [*DP_ATTENTION, "--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", checkpoint("tied")]
+    source, target = (start(checkpoint("moe"), *flags, size=2) for _ in range(2))
+    expected = source.load_draft()
+    source.ranks[1].run(flip_a_bit_of_the_draft)
+    assert target.load_draft() == expected
+    assert [re.findall(r"origin=(\w+)", log) for log in target.log()] == [["peer", "storage"]] * 2
+
+
+def test_a_checkpoint_in_mistrals_own_format_is_read_as_one(checkpoint, registry, start, tmp_path):
+    """SGLang decides by the folder's name, whatever other files it holds."""
+    folder = shutil.copytree(checkpoint("dense"), tmp_path / "leanstral")
+    shutil.copy(checkpoint("dense", 2) / "model.safetensors", folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
+    flags = ["--model-config-parser", "hf"]
+    assert start(folder, *flags).tensors() == start(checkpoint("dense", 2), peers=False).tensors()

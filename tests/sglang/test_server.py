@@ -53,18 +53,20 @@ def test_with_dp_attention_rank_0_answers_while_rank_1_is_idle(checkpoint, regis
     assert [tokens for tokens, _ in answers] == [tokens for tokens, _ in expected]
 
 
-def test_a_source_withdraws_for_a_release_and_for_other_weights_and_returns_with_its_own(checkpoint, registry, serve):
+@pytest.mark.parametrize("last", ["/update_weights_from_disk", "/begin_weight_update", "/weights_checker"])
+def test_a_source_withdraws_for_a_release_and_for_good_for_an_update(checkpoint, registry, serve, last):
     source = serve(checkpoint("dense"), *PEERS)
+    bodies = {
+        "/update_weights_from_disk": {"model_path": str(checkpoint("dense", 2)), "load_format": "auto"},
+        "/weights_checker": {"action": "reset_tensors"},
+    }
     steps = [
         ("/release_memory_occupation", {"tags": ["kv_cache"]}, 1),
         ("/release_memory_occupation", {}, 0),
         ("/resume_memory_occupation", {"tags": ["kv_cache"]}, 0),
         ("/resume_memory_occupation", {"tags": ["weights"]}, 1),
-        ("/update_weights_from_disk", {"model_path": str(checkpoint("dense", 2)), "load_format": "auto"}, 0),
-        ("/update_weights_from_disk", {"model_path": str(checkpoint("dense")), "load_format": "auto"}, 1),
-        ("/begin_weight_update", {}, 0),
-        ("/end_weight_update", {}, 1),
-        ("/weights_checker", {"action": "reset_tensors"}, 0),
+        ("/weights_checker", {"action": "snapshot"}, 1),
+        (last, bodies.get(last, {}), 0),
     ]
     wait_until(lambda: listed(registry))
     for path, body, expected in steps:

@@ -1,6 +1,5 @@
 """Fills and describes one SGLang model, as the target of a `peer.load.Load`."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ from sglang.srt.layers.rotary_embedding.factory import _ROPE_DICT
 from sglang.srt.model_loader.loader import DefaultModelLoader, post_load_weights
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
@@ -17,7 +16,7 @@ from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
-from modelexpress.errors import LoadError, ModelExpressError, SettingsError, WeightsError
+from modelexpress.errors import IdentityError, LoadError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node, shared_node
 from modelexpress.peer.vote import Ballot, vote
@@ -43,11 +42,9 @@ class SglangAdapter:
         self._holds_placeholders = False
         self._revision = ""
         self.can_read_storage = self._storage.has_weight_files()
-        # Only the last stage loads a draft. Elastic EP is never shared, and its late joiners load alone.
-        groups = [get_parallel().tp_group, *([] if model_config.is_draft_model else [get_parallel().pp_group])]
-        groups = [] if get_exec().moe.elastic_ep_backend else groups
-        self.is_leader = not any(group.rank_in_group for group in groups)
-        self._groups = [group.cpu_group for group in groups if group.world_size > 1]
+        self._voters = _voters(model_config)
+        self.is_leader = not (self._voters and self._voters.rank_in_group)
+        self._groups = [self._voters.cpu_group] if self._voters and self._voters.world_size > 1 else []
 
     def vote(self, ballot: Ballot) -> Ballot:
         return vote(self._groups, ballot)
@@ -58,17 +55,20 @@ class SglangAdapter:
     def identify(self) -> tuple[Node, SourceIdentity, int]:
         self.node = shared_node(_settings(self._load_config))
         identity = source_identity(self._load_config, self._model_config, self._storage)
+        if not self._voters:
+            raise IdentityError("a draft that runs on a part of a pipeline stage is not shared")
         self._revision = identity.revision
+        # These come before a vote, and not in `prepare`, whose post-processing may hold collectives.
+        self._baseline = Baseline.of(Survey(self.model, SCOPE))
+        # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
+        self._rotary = Backup(discover(nn.ModuleList(_ROPE_DICT.values()), SCOPE))
         return self.node, identity, worker_rank()
 
     def claim_scope(self, *, was_refused: bool) -> str:
         return self._weights.layout.digest if self._weights and was_refused else ""
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
-        self._baseline, self._holds_placeholders = Baseline.of(Survey(self.model, SCOPE)), True
-        # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
-        cached = discover(nn.ModuleList(_ROPE_DICT.values()), SCOPE)
-        self._rotary = Backup(cached)
+        self._holds_placeholders = True
         with set_default_torch_dtype(self._model_config.dtype):
             initialize_dummy_weights(self.model)
             post_load_weights(self.model)
@@ -78,13 +78,16 @@ class SglangAdapter:
 
     def adopt(self) -> None:
         """Nothing is left to refresh: all that post-processing derives has been pulled."""
+        if self._rotary:
+            self._rotary.close()
+        self._rotary = None
 
     def discard(self) -> None:
         if self._rotary:
             self._rotary.restore()
         if self._holds_placeholders:
             empty_parameters(self.model)
-        self._rotary = self._baseline = self._weights = None
+        self._rotary = self._weights = None
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
         if self._holds_placeholders:
@@ -94,8 +97,6 @@ class SglangAdapter:
                 model_config=self._model_config, device_config=self._device_config
             )
             self._holds_placeholders = False
-        with contextlib.suppress(ModelExpressError):
-            self._baseline = attempt(lambda: Baseline.of(Survey(self.model, SCOPE))) if to_share else None
         self._storage.read_into(self.model, reason)
 
     def discover_loaded(self) -> Weights:
@@ -114,6 +115,17 @@ class SglangAdapter:
 
     def describe(self) -> tuple[str, str]:
         return describe_shard(), experts_held(self.model)
+
+
+def _voters(model_config: Any) -> Any:
+    """The group of all ranks that load this model together, if there is one."""
+    parallel, launched = get_parallel(), get_server_args()
+    if get_exec().moe.elastic_ep_backend:
+        return None  # It is never shared, and its late joiners load alone.
+    if not model_config.is_draft_model or launched.pp_size == 1:
+        return parallel.world_group
+    # Only the last stage loads a draft, and SGLang may have narrowed `tp_group` to one attention group for it.
+    return parallel.tp_group if parallel.tp_size == launched.tp_size else None
 
 
 def _settings(load_config: Any) -> Settings:

@@ -14,15 +14,19 @@ def _wake_if_resident(arguments: Arguments) -> None:
         lifecycle.wake_up()
 
 
+def _before_update(arguments: Arguments) -> None:
+    """For good: an update may allocate parameters anew, and a share would keep the old ones beside them."""
+    lifecycle.forget()
+
+
 UPDATER_HOOKS: Hooks = {
     "release_memory_occupation": (_before_release, _wake_if_resident),
     "resume_memory_occupation": (None, _wake_if_resident),
-    "update_weights_from_disk": (withdraw, check("a reload")),
-    "update_weights_from_ipc": (withdraw, check("a weight update")),
-    "update_weights_from_distributed": (withdraw, None),
-    "update_weights_from_tensor": (withdraw, None),
-    "begin_weight_update": (withdraw, None),
-    "end_weight_update": (withdraw, check("a weight update")),
+    "update_weights_from_disk": (_before_update, None),
+    "update_weights_from_ipc": (_before_update, None),
+    "update_weights_from_distributed": (_before_update, None),
+    "update_weights_from_tensor": (_before_update, None),
+    "begin_weight_update": (_before_update, None),
     # One of its actions overwrites the weights.
     "check_weights": (withdraw, check("a weight check")),
 }
@@ -33,6 +37,4 @@ def install_hooks() -> None:
     from sglang.srt.managers.scheduler import Scheduler, SchedulerWeightUpdaterManager
 
     install(SchedulerWeightUpdaterManager, UPDATER_HOOKS)
-    if hasattr(SchedulerWeightUpdaterManager, "plugin_weight_update"):  # From 1.0.
-        install(SchedulerWeightUpdaterManager, {"plugin_weight_update": (withdraw, None)})
     install(Scheduler, {"run_event_loop": (check("warm-up"), None)})

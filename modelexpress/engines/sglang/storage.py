@@ -6,10 +6,11 @@ from typing import Any
 
 import huggingface_hub
 import torch
+from sglang.srt.arg_groups import model_path_hook
 from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.model_loader.loader import DefaultModelLoader, RunaiModelStreamerLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_model
+from sglang.srt.runtime_context import get_model, get_server_args
 from torch import nn
 
 from modelexpress.errors import LoadError, SettingsError
@@ -63,7 +64,8 @@ class Storage:
                 "Start a source from the full checkpoint first, or put the weight files here."
             )
         load_config, model_config = copy.copy(self._load_config), copy.copy(self._model_config)
-        load_config.load_format = LoadFormat(self._format)
+        is_mistral = self._format == "auto" and self._is_mistral()
+        load_config.load_format = LoadFormat("mistral" if is_mistral else self._format)
         # SGLang does not pin a branch, which could move between the identity and this read.
         model_config.revision = self._commit or model_config.revision
         device = torch.device(self._device_config.device)
@@ -75,6 +77,12 @@ class Storage:
             loader = DefaultModelLoader(load_config)
         with set_default_torch_dtype(model_config.dtype):
             DefaultModelLoader.load_weights_and_postprocess(model, loader._get_all_weights(model_config, model), device)
+
+    def _is_mistral(self) -> bool:
+        """SGLang looks for Mistral's own format only when its load format is auto."""
+        if self._model_config.is_draft_model and hasattr(model_path_hook, "is_mistral_native_checkpoint"):  # From 1.0.
+            return bool(model_path_hook.is_mistral_native_checkpoint(self._location, self._model_config.revision))
+        return bool(model_path_hook.is_mistral_native_format(get_server_args()))
 
 
 def _given_location(model_config: Any) -> str:
