@@ -25,10 +25,10 @@ test-quick: setup .build/upstream/.ready .build/tools/.ready
 test-official: .build/official/.ready .build/tools/.ready
 	.build/official/bin/pytest tests/vllm -m "not generates"
 
-# On the last 0.5 release too, less the two slowest tests.
+# On the last 0.5 release too, less the two slowest tests, and DP attention, which it serves only with pinned memory.
 test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest tests/sglang
-	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/sglang -k "not hub_target and not as_one_from_storage"
+	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/sglang -k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
 
 lint: setup .build/protoc/.ready
 	.venv/bin/ruff check .
