@@ -52,8 +52,12 @@ class SwarmService:
                 member = replace(member, upstreams=member.upstreams | {upstream.worker_id})
         if request.heartbeat:
             key = record_key(request.mx_source_id, request.rank, request.worker_id)
-            response.listed = await store.beat(key, Beat(p2p_pb2.SOURCE_STATUS_READY, int(now * 1000)))
-        if not await store.join(swarm, member):
+            beat = store.beat(key, Beat(p2p_pb2.SOURCE_STATUS_READY, int(now * 1000)))
+            # Together, so that they share a round trip to the store.
+            response.listed, joined = await asyncio.gather(beat, store.join(swarm, member))
+        else:
+            joined = await store.join(swarm, member)
+        if not joined:
             raise LimitError(f"the registry is full: the limit is {limits.RECORDS:,} workers")
         return response
 
