@@ -101,6 +101,23 @@ def finish_all(remotes, timeout=150):
     return [results.get(remote) for remote in remotes]
 
 
+class Ranks:
+    """Calling a method calls it on every rank at once, and gives a list."""
+
+    ranks = ()
+
+    def wait(self):
+        finish_all(self.ranks)
+        return self
+
+    def __getattr__(self, method):
+        return lambda *args: finish_all([rank.begin(method, *args) for rank in self.ranks])
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+
+
 def _run_command(command, arguments, environment, cwd, output, log):
     os.environ.clear()
     os.environ.update(environment)

@@ -14,7 +14,7 @@ from sglang.srt.distributed.parallel_state import patch_tensor_parallel_group
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import prepare_server_args
 
-from tests.processes import Remote, finish_all, free_port
+from tests.processes import Ranks, Remote, free_port
 
 IS_1_0 = not sglang.__version__.startswith("0.")
 PEERS = ["--load-format", "remote_instance", "--remote-instance-weight-loader-backend", "modelexpress"]
@@ -74,20 +74,7 @@ class Rank:
         }
 
 
-class Replica:
-    """Calling a method calls it on every rank at once, and gives a list."""
-
+class Replica(Ranks):
     def __init__(self, model, flags, size, env=None, before=None):
         port, env = free_port(), {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * size), **(env or {})}
         self.ranks = [Remote(Rank, model, flags, rank, port, before, env=env) for rank in range(size)]
-
-    def wait(self):
-        finish_all(self.ranks)
-        return self
-
-    def __getattr__(self, method):
-        return lambda *args: finish_all([rank.begin(method, *args) for rank in self.ranks])
-
-    def kill(self):
-        for rank in self.ranks:
-            rank.kill()

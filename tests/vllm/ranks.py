@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from tests.processes import Remote, finish_all
+from tests.processes import Ranks, Remote
 
 PROMPTS = [[5, 17, 99, 3, 200, 41], list(range(10, 90))]
 
@@ -88,9 +88,7 @@ class Rank(Recording):
         return found
 
 
-class Replica:
-    """Calling a method calls it on every rank at once, and gives a list."""
-
+class Replica(Ranks):
     def __init__(self, kind, model, env=None, env_by_rank=None, **options):
         size = 1
         for axis in ("tensor", "pipeline", "data"):
@@ -111,14 +109,3 @@ class Replica:
                 options["distributed_executor_backend"] = "external_launcher"
             environment = {**launch, **(env or {}), **(env_by_rank or {}).get(rank, {})}
             self.ranks.append(Remote(kind, model, env=environment, **options))
-
-    def wait(self):
-        finish_all(self.ranks)
-        return self
-
-    def __getattr__(self, method):
-        return lambda *args: finish_all([rank.begin(method, *args) for rank in self.ranks])
-
-    def kill(self):
-        for rank in self.ranks:
-            rank.kill()

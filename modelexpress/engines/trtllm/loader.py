@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.logs import apply_log_level
 from modelexpress.engines.trtllm.adapter import TrtllmAdapter
 from modelexpress.engines.trtllm.reloads import before_reload
 from modelexpress.engines.trtllm.request import Request
-from modelexpress.errors import LoadError, ModelExpressError, SettingsError
+from modelexpress.errors import LoadError, ModelExpressError
 from modelexpress.peer.load import Load
-from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +118,4 @@ def _show_our_log() -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("[%(asctime)s] [modelexpress] [%(levelname).1s] %(message)s"))
         ours.addHandler(handler)
-    if ours.level == logging.NOTSET:
-        try:
-            ours.setLevel(Settings().log_level)
-        except SettingsError:  # The load's log line reports it.
-            ours.setLevel(logging.INFO)
+    apply_log_level()

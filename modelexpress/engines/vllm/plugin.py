@@ -3,7 +3,7 @@
 import logging
 import os
 
-from modelexpress.errors import SettingsError
+from modelexpress.engines.logs import apply_log_level
 from modelexpress.settings import OLDER_NAMES, Settings
 
 _RAY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -29,8 +29,4 @@ def configure_vllm_logging() -> None:
     ours, theirs = logging.getLogger("modelexpress"), logging.getLogger("vllm")
     if not ours.handlers and theirs.handlers:
         ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate
-    if ours.level == logging.NOTSET:
-        try:
-            ours.setLevel(Settings().log_level)
-        except SettingsError:  # The load's log line reports it.
-            ours.setLevel(logging.INFO)
+    apply_log_level()
