@@ -3,15 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from modelexpress.errors import LoadError, ModelExpressError
+from modelexpress.errors import LoadError, ModelExpressError, RefitError
 from modelexpress.identity.source import SourceIdentity
 
 if TYPE_CHECKING:
+    from modelexpress.engines.vllm.driver import update_vllm
     from modelexpress.engines.vllm.plugin import configure_vllm_logging
     from modelexpress.frameworks.launchers import plan
     from modelexpress.frameworks.layout import Plan
     from modelexpress.peer.peer import Peer
     from modelexpress.peer.report import LoadReport
+    from modelexpress.refit.slices import Slice
+    from modelexpress.refit.trainer import Trainer
     from modelexpress.registry.client import MxClient
     from modelexpress.settings import Settings
 
@@ -22,10 +25,14 @@ __all__ = [
     "MxClient",
     "Peer",
     "Plan",
+    "RefitError",
     "Settings",
+    "Slice",
     "SourceIdentity",
+    "Trainer",
     "configure_vllm_logging",
     "plan",
+    "update_vllm",
 ]
 
 # Imported on first use, so that the registry and the commands start without torch.
@@ -35,8 +42,11 @@ _LAZY = {
     "Peer": "peer.peer",
     "Plan": "frameworks.layout",
     "Settings": "settings",
+    "Slice": "refit.slices",
+    "Trainer": "refit.trainer",
     "configure_vllm_logging": "engines.vllm.plugin",
     "plan": "frameworks.launchers",
+    "update_vllm": "engines.vllm.driver",
 }
 
 

@@ -65,6 +65,12 @@ class LoadError(ModelExpressError):
     """The weights could not be loaded from peers."""
 
 
+class RefitError(ModelExpressError):
+    """A version could not be published, pulled or installed."""
+
+    kind = "refit"
+
+
 class NoSourceError(LoadError):
     """No usable source is left, though a new one may yet appear."""
 

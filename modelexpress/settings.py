@@ -50,6 +50,13 @@ class StorageSettings(BaseSettings):
     model_revision: str = ""
     model_uri: str = ""
     storage_format: Annotated[str, _Lower] = ""
+    run: str = ""
+
+    def refuse_run(self, engine: str) -> None:
+        if self.run:
+            raise SettingsError(
+                f"MX_RUN is set, but only vLLM can join a run. Unset it to serve the checkpoint in {engine}."
+            )
 
     def __init__(self, **values: Any) -> None:
         names = {field: f"MX_{field.upper()}" for field in type(self).model_fields if field not in values}

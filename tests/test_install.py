@@ -33,7 +33,8 @@ def run(*command, cwd):
 def wheel(folder):
     run(UV, "build", "--quiet", "--wheel", "--out-dir", folder, cwd=ROOT)
     (built,) = folder.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(built).namelist()} == {"modelexpress"}
+    packages = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(built).namelist()}
+    assert packages == {"modelexpress", "modelexpress_rl"}
     return built
 
 

@@ -18,5 +18,5 @@ def attempt(step: Callable[[], T]) -> T:
     except ModelExpressError:
         raise
     except Exception as error:
-        log.exception("unexpected failure; carrying on without peers")
+        log.exception("unexpected failure")
         raise LoadError(f"unexpected {type(error).__name__}: {error}") from None

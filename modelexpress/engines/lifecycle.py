@@ -30,24 +30,30 @@ class Lifecycle:
         self._shares: dict[Share, Node] = {}
         self._asleep = False
 
-    def watch(self, model: nn.Module, node: Node, share: Share, install_hooks: Callable[[], None]) -> None:
+    def watch(
+        self, model: nn.Module, node: Node, share: Share, install_hooks: Callable[[], None], *, warms_up: bool = True
+    ) -> None:
         try:
             attempt(install_hooks)
             # RL frameworks write through this directly.
             if hasattr(model, "load_weights"):
                 vars(model)["load_weights"] = attempt(lambda: _wrap(model.load_weights, withdraw, None))
-            attempt(share.shard.weights.note_fragments)
+            if warms_up:
+                attempt(share.shard.weights.note_fragments)
             self._shares[share] = node
         except ModelExpressError as error:
             log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, error)
             node.drop(share)
 
-    def forget(self) -> None:
-        """Lets go of the weights, so that the engine can free them."""
-        while self._shares:
-            share, node = self._shares.popitem()
+    def drop(self, share: Share) -> None:
+        """For good. Lets go of its weights, so that the engine can free them."""
+        if node := self._shares.pop(share, None):
             node.drop(share)
             share.shard.weights.release()
+
+    def forget(self) -> None:
+        for share in list(self._shares):
+            self.drop(share)
         self._asleep = False
 
     def withdraw(self) -> None:
@@ -63,9 +69,11 @@ class Lifecycle:
             self._asleep = False
             self.check("sleep")
 
-    def check(self, after: str) -> None:
+    def check(self, after: str, *, only_withdrawn: bool = False) -> None:
         """The digests decide. That covers a deep sleep, a partial reload and a reload of other weights alike."""
         for share in [] if self._asleep else self._shares:
+            if only_withdrawn and not share.is_withdrawn:
+                continue
             try:
                 attempt(functools.partial(share.offer_if_intact, after))
             except ModelExpressError as error:

@@ -28,7 +28,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._work: dict[str, threading.Condition] = {}  # One for each upstream that may take pieces.
         self._left = threading.Condition(self._lock)
-        self._joined: set[str] = set()
+        self._joined: dict[str, range | None] = {}  # With the pieces of each that holds only a part.
         self._announce: Callable[[int], None] = lambda have: None
         self.ended = threading.Event()
         if self._planner.complete:
@@ -46,6 +46,9 @@ class Ledger:
         with self._lock:
             return self._planner.starved
 
+    def lacks(self, part: int) -> bool:
+        return self._planner.lacks(self._weights.pieces.parts[part])
+
     def weakest(self) -> str | None:
         with self._lock:
             return self._planner.weakest()
@@ -59,10 +62,10 @@ class Ledger:
             self._announce = announce
             announce(self._planner.have)
 
-    def join(self, name: str, lanes: int) -> None:
+    def join(self, name: str, lanes: int, part: int | None) -> None:
         with self._lock:
-            self._planner.add(name, lanes)
-            self._joined.add(name)
+            self._joined[name] = None if part is None else self._weights.pieces.parts[part]
+            self._planner.add(name, lanes, self._joined[name])
             if not self.ended.is_set():
                 self._work[name] = threading.Condition(self._lock)
 
@@ -80,6 +83,8 @@ class Ledger:
                 if batch := self._planner.take(name, time.monotonic()):
                     work.notify()  # There may be room for another lane.
                     return batch
+                if (part := self._joined[name]) and not self._planner.lacks(part):
+                    break
                 work.wait(_RECHECK_SECONDS)
             return []
 
@@ -104,7 +109,7 @@ class Ledger:
         """Gives the upstream's unfinished pieces to the others. Its reads must have been fenced."""
         with self._lock:
             self._planner.remove(name)
-            self._joined.remove(name)
+            del self._joined[name]
             self._left.notify_all()
             for work in self._work.values():
                 work.notify()

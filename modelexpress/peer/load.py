@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import secrets
-import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +15,7 @@ from modelexpress.peer.ledger import Receipts
 from modelexpress.peer.node import Node
 from modelexpress.peer.pull import Pull
 from modelexpress.peer.report import LoadReport, log_load
-from modelexpress.peer.share import Shard, Share
+from modelexpress.peer.share import Shard, Share, new_name
 from modelexpress.peer.source import Source
 from modelexpress.peer.target import Agreement, Target
 from modelexpress.peer.turn import Turn
@@ -137,7 +135,7 @@ class Load:
     def _from_peers(self) -> None:
         """Raises LoadError, on every rank at once, when storage is the way."""
         named = self._agree.on(self._identify)
-        owner = self._target.vote(Ballot(Verdict.GO, f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")).text
+        owner = self._target.vote(Ballot(Verdict.GO, new_name())).text
         turn = Turn(named.node.registry, named.node.settings, named.identity.mx_source_id, owner)
         pulls = 0
         while True:

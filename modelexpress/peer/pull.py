@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import random
 import threading
 import time
 from collections.abc import Sequence
@@ -44,8 +45,12 @@ class Pull:
         registry: Connection,
         settings: Settings,
     ) -> None:
-        """`known` are whole copies, for when the registry assigns none. `receipts` and `failures` outlive us."""
-        self._shard, self._known, self._failures = shard, known, failures
+        """`known` are whole copies, for when the registry assigns none, or the holders of parts, of which it knows
+        nothing. `receipts` and `failures` outlive us."""
+        self._shard, self._failures = shard, failures
+        self._known = [worker for worker in known if worker.part is None]
+        self._holders = [worker for worker in known if worker.part is not None]
+        random.Random().shuffle(self._holders)
         self._registry, self._settings = registry, settings
         self._ledger = Ledger(shard.weights, shard.manifest, receipts)
         self._dialer = Dialer(shard.weights, settings)
@@ -54,6 +59,7 @@ class Pull:
         self._unreported: list[str] = []
         self._resting: set[str] = set()  # Not to be assigned in the next call.
         self._has_relays = False
+        self.busy: set[str] = set()  # Those that have had too many readers to take us.
         self._endpoint = ""
         self._wake = threading.Event()
         self._error: BaseException | None = None
@@ -127,7 +133,10 @@ class Pull:
     def _top_up(self) -> float:
         """Returns how long the pull may go without a piece to ask for."""
         with self._lock:
-            if len(self._upstreams) >= MOST_UPSTREAMS and (weakest := self._ledger.weakest()) in self._upstreams:
+            if (
+                len(copies := self._connected(parts=False)) >= MOST_UPSTREAMS
+                and (weakest := self._ledger.weakest()) in copies
+            ):
                 self._upstreams[weakest].stop()
                 self._resting.add(weakest)
             for name in self._upstreams.keys() & self._ledger.trickling(self._settings.stall_timeout):
@@ -143,18 +152,30 @@ class Pull:
         # The registry may be down, may have restarted, or may have no swarm service.
         if not answer.complete and (not self._upstreams or self._ledger.is_starved()):
             workers += self._known
+        needed = self._needed_holders()
+        self._connect(workers + needed)
+        is_covered = bool(needed) and not any(holder.worker_id in self._failures for holder in needed)
+        if answer.complete or is_covered or not known <= self._failures.keys():
+            return 2 * self._settings.stall_timeout
+        return _LAST_HOPE_SECONDS if self._has_relays else 0
+
+    def _needed_holders(self) -> list[Worker]:
+        return [holder for holder in self._holders if holder.part is not None and self._ledger.lacks(holder.part)]
+
+    def _connected(self, *, parts: bool) -> list[str]:
+        return [name for name, upstream in self._upstreams.items() if (upstream.part is not None) == parts]
+
+    def _connect(self, workers: Sequence[Worker]) -> None:
         started = {}
         with self._lock:
             for worker in workers:
                 name = worker.worker_id
                 is_new = name not in self._upstreams and name not in self._failures
-                if is_new and len(self._upstreams) < MOST_UPSTREAMS and not self._ledger.ended.is_set():
+                has_room = len(self._connected(parts=worker.part is not None)) < MOST_UPSTREAMS
+                if is_new and has_room and not self._ledger.ended.is_set():
                     started[name] = self._upstreams[name] = Upstream(worker, self._ledger, self._dialer)
         for name, upstream in started.items():
             upstream.done.add_done_callback(functools.partial(self._upstream_ended, name))
-        if answer.complete or not known <= self._failures.keys():
-            return 2 * self._settings.stall_timeout
-        return _LAST_HOPE_SECONDS if self._has_relays else 0
 
     def _sync(self, state: swarm_pb2.SyncRequest.State.ValueType) -> swarm_pb2.SyncResponse:
         request = self._shard.membership(self._settings)
@@ -162,7 +183,7 @@ class Pull:
         if state == request.PULLING:
             request.keep_seconds, request.progress = _KEEP_PULLING_SECONDS, self._ledger.progress
         with self._lock:
-            request.upstreams.extend(self._upstreams if state == request.PULLING else ())
+            request.upstreams.extend(self._connected(parts=False) if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
             request.failed.extend(self._unreported)
             self._resting &= self._upstreams.keys()
@@ -180,14 +201,18 @@ class Pull:
     def _upstream_ended(self, name: str, job: Future[None]) -> None:
         error = job.exception()
         with self._lock:
-            del self._upstreams[name]
+            is_spent = self._upstreams.pop(name).part is not None and not error
             if self._ledger.ended.is_set():
                 return
             if isinstance(error, BusyError):
                 self._resting.add(name)
+                self.busy.add(name)
                 return
             if isinstance(error, SourceError):
                 self._fail(name, str(error))
+        if is_spent:  # The next holder needs no word from the registry.
+            self._connect([holder for holder in self._needed_holders() if holder.worker_id not in self._resting])
+            return
         if error and not isinstance(error, SourceError):
             self._error = error
             self._ledger.ended.set()

@@ -20,28 +20,16 @@ from modelexpress.wire import peer_pb2_grpc
 _LARGEST_REQUEST = 8 << 10  # A request holds only a worker id.
 
 
-class PeerService:
-    def __init__(
-        self,
-        worker_id: str,
-        description: pb.Description,
-        layout: Layout,
-        leases: Leases,
-        exporters: Sequence[Exporter],
-        settings: Settings,
-    ) -> None:
-        self._leases = leases
-        self._worker_id = worker_id
-        self._description = description
-        self._layout = layout
-        self._exporters = exporters
-        self._settings = settings
+class Service:
+    """A gRPC server of a worker's."""
+
+    def __init__(self, worker_id: str, settings: Settings, largest_request: int, most_calls: int) -> None:
+        self._worker_id, self._settings = worker_id, settings
         self._server = grpc.server(
             DaemonExecutor(),  # type: ignore[arg-type]
-            options=server_options(_LARGEST_REQUEST),
-            maximum_concurrent_rpcs=4 * MOST_LEASES,
+            options=server_options(largest_request),
+            maximum_concurrent_rpcs=most_calls,
         )
-        peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
     def listen(self, host: str) -> int:
         _, address = bind_address(host)
@@ -60,16 +48,38 @@ class PeerService:
     def close(self) -> None:
         self._server.stop(None)
 
+    def _check(self, worker_id: str, context: grpc.ServicerContext) -> None:
+        if not tokens.is_allowed(self._settings, context.invocation_metadata()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
+        # A dead worker's port may since have gone to another, with other weights.
+        if worker_id != self._worker_id:
+            context.abort(grpc.StatusCode.NOT_FOUND, "another worker now has its port")
+
+
+class PeerService(Service):
+    def __init__(
+        self,
+        worker_id: str,
+        description: pb.Description,
+        layout: Layout,
+        leases: Leases,
+        exporters: Sequence[Exporter],
+        settings: Settings,
+    ) -> None:
+        super().__init__(worker_id, settings, _LARGEST_REQUEST, 4 * MOST_LEASES)
+        self._description, self._layout, self._leases, self._exporters = description, layout, leases, exporters
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
+
     def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
-        self._check(request, context)
+        self._check(request.worker_id, context)
         return self._description
 
     def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
-        self._check(request, context)
+        self._check(request.worker_id, context)
         return self._layout.to_wire()
 
     def Lease(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Iterator[pb.LeaseEvent]:
-        self._check(request, context)
+        self._check(request.worker_id, context)
         with contextlib.ExitStack() as stack:
             try:
                 lease = stack.enter_context(self._leases.hold())
@@ -82,10 +92,3 @@ class PeerService:
                 stack.enter_context(exporter.admit(grant))
             yield pb.LeaseEvent(grant=grant)
             yield from self._leases.events(lease)
-
-    def _check(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> None:
-        if not tokens.is_allowed(self._settings, context.invocation_metadata()):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
-        # A dead worker's port may since have gone to another, with other weights.
-        if request.worker_id != self._worker_id:
-            context.abort(grpc.StatusCode.NOT_FOUND, "another worker now has its port")

@@ -20,6 +20,7 @@ from modelexpress.registry import labels
 from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Address, Settings
+from modelexpress.transport.agent import Agent
 from modelexpress.transport.choice import nixl_exporters
 from modelexpress.transport.reach import host_label
 from modelexpress.transport.tcp import TcpExporter
@@ -33,6 +34,10 @@ _LONGEST_REASON = 600
 _DRAIN_SECONDS = 3
 
 
+def new_name() -> str:
+    return f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}"
+
+
 @dataclass(frozen=True)
 class Shard:
     identity: SourceIdentity
@@ -40,7 +45,7 @@ class Shard:
     weights: Weights
     manifest: Manifest
     hints: Mapping[str, str] = field(default_factory=dict)
-    worker_id: str = field(default_factory=lambda: f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}")
+    worker_id: str = field(default_factory=new_name)
 
     def __str__(self) -> str:
         return f"{self.identity.mx_source_id} rank {self.rank}"
@@ -62,18 +67,22 @@ class Share:
     It can be withdrawn and offered again, but only ever with the bytes of its manifest.
     """
 
-    def __init__(self, shard: Shard, registry: Connection, settings: Settings) -> None:
+    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
         self.shard = shard
         self._registry = registry
         self._settings = settings
         self._summary = peer_pb2.Summary()
         self._lock = threading.RLock()
-        self._offer: _Offer | None = _Offer(shard, registry, settings)
+        self._offer: _Offer | None = _Offer(shard, registry, settings, agent)
 
     def relay(self) -> tuple[str, Leases]:
         """For a pull that is under way: our endpoint, and where to announce each verified piece."""
         offer = self._current()
         return offer.listen(), offer.leases
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._offer is None
 
     def publish(self, summary: peer_pb2.Summary) -> None:
         with self._lock:
@@ -107,7 +116,7 @@ class Share:
 class _Offer:
     """Owns the transports, the peer service and the heartbeat, and closes them in the reverse order."""
 
-    def __init__(self, shard: Shard, registry: Connection, settings: Settings) -> None:
+    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
         self._shard, self._registry, self._settings = shard, registry, settings
         self._lock = threading.Lock()
         self._endpoint = ""
@@ -121,7 +130,7 @@ class _Offer:
         )
         with contextlib.ExitStack() as stack:
             self._tcp = TcpExporter(shard.weights, settings)
-            exporters = [self._tcp, *nixl_exporters(shard.weights, settings)]
+            exporters = [self._tcp, *nixl_exporters(shard.weights, settings, agent)]
             for exporter in exporters:
                 stack.callback(exporter.close)
             layout = shard.weights.layout

@@ -21,15 +21,16 @@ from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2 as pb
 from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
 
-_ANSWER_SECONDS = 2
+ANSWER_SECONDS = 2
 _ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.RESOURCE_EXHAUSTED: BusyError}
 
 
 class Worker:
     """Another worker's peer service. No native code is pointed at it before it has granted a lease."""
 
-    def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
-        self.worker_id, self.endpoint = worker_id, endpoint
+    def __init__(self, worker_id: str, endpoint: str, settings: Settings, part: int | None = None) -> None:
+        """`part` is the one span of ours that it holds, if it does not hold all."""
+        self.worker_id, self.endpoint, self.part = worker_id, endpoint, part
         self._request = pb.ShareRequest(worker_id=worker_id)
         self._settings = settings
 
@@ -50,7 +51,7 @@ class Worker:
             events = stub.Lease(self._request, metadata=credentials(self._settings))
             try:
                 try:
-                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(_ANSWER_SECONDS)
+                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
                 except FutureTimeoutError:
                     raise SourceError("it did not answer (no lease in time)") from None
                 yield first.grant, _news(events)
@@ -58,9 +59,9 @@ class Worker:
                 events.cancel()
 
     @contextlib.contextmanager
-    def _stub(self) -> Iterator[Any]:
+    def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
         with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
-            yield PeerServiceStub(channel)
+            yield service(channel)
 
 
 class Source(Worker):
@@ -69,13 +70,13 @@ class Source(Worker):
     def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
         super().__init__(worker_id, endpoint, settings)
         with self._stub() as stub:
-            self.description: pb.Description = stub.Describe(self._request, _ANSWER_SECONDS, credentials(settings))
+            self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, credentials(settings))
         self.manifest = Manifest.from_wire(self.description.manifest)
 
     def check_layout(self, weights: Weights) -> None:
         if self.manifest.layout_digest != weights.layout.digest:
             with self._stub() as stub:
-                layout = Layout.from_wire(stub.GetLayout(self._request, _ANSWER_SECONDS, credentials(self._settings)))
+                layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, credentials(self._settings)))
             raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
         weights.scalar_writes(self.manifest)
 

@@ -12,18 +12,20 @@ from modelexpress.weights.weights import Weights
 T = TypeVar("T")
 
 
-class Target(Protocol):
+class Voter(Protocol):
+    def vote(self, ballot: Ballot) -> Ballot: ...
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        """Runs a step that may fail only with one of our errors."""
+
+
+class Target(Voter, Protocol):
     """The model that a load fills."""
 
     is_leader: bool  # One rank of the replica speaks for it.
 
     @property
     def can_read_storage(self) -> bool: ...
-
-    def vote(self, ballot: Ballot) -> Ballot: ...
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        """Runs a step that may fail only with one of our errors."""
 
     def identify(self) -> tuple[Node, SourceIdentity, int]:
         """Raises if peers are off, or if these weights cannot be named or must not be shared."""
@@ -51,8 +53,8 @@ class Target(Protocol):
 
 
 class Agreement:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Voter, failure: str = "cannot load from peers") -> None:
+        self._target, self._failure = target, failure
 
     def on(self, step: Callable[[], T]) -> T:
         """Runs a step, then raises on every rank if it failed on any."""
@@ -73,9 +75,8 @@ class Agreement:
             verdict = Verdict.NO_SOURCE if isinstance(error, NoSourceError) else Verdict.STOP
             return [], Ballot(verdict, str(error), error.kind)
 
-    @staticmethod
-    def _raise_unless_go(own: Ballot, outcome: Ballot) -> None:
+    def _raise_unless_go(self, own: Ballot, outcome: Ballot) -> None:
         if outcome.verdict != Verdict.GO:
-            others = f"another rank of this replica cannot load from peers: {outcome.text}"
+            others = f"another rank of this replica {self._failure}: {outcome.text}"
             reason, kind = (own.text, own.kind) if own.verdict == outcome.verdict else (others, "other_rank")
             raise (NoSourceError if outcome.verdict == Verdict.NO_SOURCE else LoadError)(reason, kind=kind)

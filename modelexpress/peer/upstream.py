@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 class Upstream:
     def __init__(self, worker: Worker, ledger: Ledger, dialer: Dialer) -> None:
         self._worker, self._ledger, self._dialer = worker, ledger, dialer
+        self.part = worker.part
         self._name = worker.worker_id
         self._transport = ""
         self._stopping = False
@@ -54,9 +55,9 @@ class Upstream:
             return future
 
         with self._worker.lease() as (grant, news), contextlib.ExitStack() as fence:
-            link = self._dialer.connect(self._worker.address.host, grant, avoid_nixl=avoid_nixl)
+            link = self._dialer.connect(self._worker.address.host, grant, self.part, avoid_nixl=avoid_nixl)
             self._transport = link.transport
-            self._ledger.join(self._name, link.lanes)
+            self._ledger.join(self._name, link.lanes, self.part)
             lanes: list[Future[None]] = []
             # These run from the last to the first, and all before the lease ends.
             fence.callback(self._ledger.leave, self._name)

@@ -1,6 +1,7 @@
 """How the ranks of a replica stay on one path."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -22,13 +23,14 @@ class Ballot(NamedTuple):
     kind: str = ""  # Of the error. It stays with its own rank.
 
 
-def vote(groups: Sequence[dist.ProcessGroup], ballot: Ballot) -> Ballot:
+def vote(groups: Sequence[dist.ProcessGroup], ballot: Ballot, timeout: float | None = None) -> Ballot:
     """Every rank gets the gravest ballot, and of those the greatest text. The groups must connect all ranks."""
     for group in groups:
         data = (bytes([ballot.verdict]) + ballot.text.encode(errors="replace"))[:_BALLOT_BYTES]
         ours = torch.frombuffer(bytearray(data.ljust(_BALLOT_BYTES, b"\0")), dtype=torch.uint8)
         everyones = [torch.empty_like(ours) for _ in range(group.size())]
-        dist.all_gather(everyones, ours, group=group)
+        work = dist.all_gather(everyones, ours, group=group, async_op=True)
+        work.wait() if timeout is None else work.wait(timedelta(seconds=timeout))
         winner = max(other.numpy().tobytes() for other in everyones)
         ballot = Ballot(Verdict(winner[0]), winner[1:].rstrip(b"\0").decode(errors="ignore"))
     return ballot

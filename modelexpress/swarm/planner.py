@@ -19,6 +19,8 @@ _FAIR_TRIAL = 8  # The pieces that upstreams must average before one is judged.
 @dataclass(slots=True)
 class _Upstream:
     lanes: int
+    part: range  # The pieces that it has once it is complete.
+    full: int  # The same, as a set.
     has: int = 0
     seat: int = 0
     seats: int = 1
@@ -53,13 +55,18 @@ class Planner:
         """Nothing is on its way, and no upstream has a piece that we lack."""
         return not any(up.in_flight or up.has & self._unclaimed for up in self._upstreams.values())
 
-    def add(self, name: str, lanes: int) -> None:
-        self._upstreams[name] = _Upstream(lanes)
+    def lacks(self, part: range) -> bool:
+        return bool(_as_set(part) & ~self.have)
+
+    def add(self, name: str, lanes: int, part: range | None = None) -> None:
+        """An upstream that holds only a `part` numbers its pieces from 0."""
+        part = part or range(self.count)
+        self._upstreams[name] = _Upstream(lanes, part, _as_set(part))
 
     def update(self, name: str, has: int, seat: int = 0, seats: int = 1, pace: float = 0) -> None:
         """We are number `seat` of the upstream's `seats` readers."""
         up = self._upstreams[name]
-        up.has, up.seat, up.seats, up.pace = has & self._all, seat, seats, pace
+        up.has, up.seat, up.seats, up.pace = has << up.part.start & up.full, seat, seats, pace
 
     def remove(self, name: str) -> None:
         """Frees the upstream's unfinished pieces for others, so fence its reads first."""
@@ -75,9 +82,9 @@ class Planner:
         at_relays = at_faster = 0
         for other in self._upstreams.values():
             total_rate += other.rate
-            among_relays = among_relays or other.has != self._all
+            among_relays = among_relays or other.has != other.full
             if other is not up:
-                at_relays |= other.has if other.has != self._all else 0
+                at_relays |= other.has if other.has != other.full else 0
                 at_faster |= other.has if other.rate > 2 * up.rate else 0
 
         most = self.count * (_MOST_IN_FLIGHT_AMONG_RELAYS if among_relays else _MOST_IN_FLIGHT_ALONE)
@@ -90,13 +97,13 @@ class Planner:
         if up.rate and self._unclaimed.bit_count() * share < window:
             wanted &= ~at_faster
         rare = wanted & ~at_relays
-        ours = self._unsent(rare, up, room) if up.has == self._all else []
+        ours = self._unsent(rare, up, room) if up.has == up.full else []
         return self._claim(up, ours or self._at_random(rare or wanted, room), now)
 
     def _unsent(self, rare: int, up: _Upstream, count: int) -> list[int]:
         """A lone source should send each piece once. Each of its readers works up through a stripe of its own,
         then helps with the stripe that is furthest behind, from the far end."""
-        stripes, spaced = _stripes(self.count, up.seats)
+        stripes, spaced = _stripes(up.part, up.seats)
         if own := rare & stripes[up.seat]:
             return _lowest(own, count)
         behind = max((rare & spaced << up.seat & stripe for stripe in stripes), key=int.bit_count)
@@ -159,6 +166,10 @@ class Planner:
         return name if name and judged[name] * 3 * len(judged) <= sum(judged.values()) else None
 
 
+def _as_set(part: range) -> int:
+    return (1 << part.stop) - (1 << part.start)
+
+
 def _lowest(choices: int, count: int) -> list[int]:
     pieces: list[int] = []
     while choices and len(pieces) < count:
@@ -169,7 +180,7 @@ def _lowest(choices: int, count: int) -> list[int]:
 
 
 @lru_cache(maxsize=64)
-def _stripes(count: int, seats: int) -> tuple[list[int], int]:
+def _stripes(part: range, seats: int) -> tuple[list[int], int]:
     """A run of pieces for each seat, and the set of every `seats`-th piece."""
-    edges = [1 << count * seat // seats for seat in range(seats + 1)]
-    return [high - low for low, high in pairwise(edges)], sum(1 << piece for piece in range(0, count, seats))
+    edges = [1 << part.start + len(part) * seat // seats for seat in range(seats + 1)]
+    return [high - low for low, high in pairwise(edges)], sum(1 << piece for piece in part[::seats])

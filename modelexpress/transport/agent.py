@@ -30,9 +30,8 @@ class Agent:
         # The only reference, so that dropping it destroys the agent. Never keep it in a local variable:
         # a traceback would keep it alive.
         self.native: Any = None
-        self._registered: list[Any] = []
-        self.segments = [api.VRAM_SEG if d.type == "cuda" else api.DRAM_SEG for d in weights.spans.devices]
-        self.devices = [device.index or 0 for device in weights.spans.devices]
+        self._registered: dict[Weights, list[Any]] = {}
+        self.segments = self._segments(weights)
 
         weights.use_device()
         config = api.nixlAgentConfig()
@@ -45,14 +44,26 @@ class Agent:
                 self.native = api.nixlAgent(f"mx-{secrets.token_hex(8)}", config)
                 with _environment_lock, _backend_parameters(weights, settings, workers) as parameters:
                     self.backends = [self.native.createBackend(settings.nixl_backend, parameters)]
-            with self.errors(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
-                for region, segment, device in zip(weights.regions, self.segments, self.devices, strict=True):
-                    ranges = [(address, size, device, "") for address, size in region.allocations()]
-                    self.native.registerMem(listed := api.nixlRegDList(segment, ranges), self.backends)
-                    self._registered.append(listed)
+            self.register(weights)
         except TransportError:
             self.close()
             raise
+
+    def _segments(self, weights: Weights) -> list[Any]:
+        return [self.api.VRAM_SEG if d.type == "cuda" else self.api.DRAM_SEG for d in weights.spans.devices]
+
+    def register(self, weights: Weights) -> None:
+        registered = self._registered[weights] = []
+        with self.errors(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
+            for region, segment, device in zip(weights.regions, self._segments(weights), devices(weights), strict=True):
+                ranges = [(address, size, device, "") for address, size in region.allocations()]
+                self.native.registerMem(listed := self.api.nixlRegDList(segment, ranges), self.backends)
+                registered.append(listed)
+
+    def deregister(self, weights: Weights) -> None:
+        for listed in self._registered.pop(weights, ()):
+            with contextlib.suppress(TransportError), self.errors(TransportError, "deregistering"):
+                self.native.deregisterMem(listed, self.backends)
 
     @contextlib.contextmanager
     def errors(self, kind: type[ModelExpressError], doing: str) -> Iterator[None]:
@@ -64,10 +75,13 @@ class Agent:
             raise kind(f"{doing}: {error}") from None
 
     def close(self) -> None:
-        while self._registered:
-            with contextlib.suppress(TransportError), self.errors(TransportError, "deregistering"):
-                self.native.deregisterMem(self._registered.pop(), self.backends)
+        for weights in list(self._registered):
+            self.deregister(weights)
         self.native = None
+
+
+def devices(weights: Weights) -> list[int]:
+    return [device.index or 0 for device in weights.spans.devices]
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 
 from modelexpress.errors import ConnectionLostError, SourceError, TransportError
 from modelexpress.settings import Settings
-from modelexpress.transport.agent import Agent
+from modelexpress.transport.agent import Agent, devices
 from modelexpress.transport.reach import own_reach
 from modelexpress.weights.memory import Access
 from modelexpress.weights.weights import Weights
@@ -25,14 +25,17 @@ _GRACE_SECONDS = 0.2
 
 
 class NixlExporter:
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self._agent = Agent(weights, settings, serving=True)
+    def __init__(self, weights: Weights, settings: Settings, shared: Agent | None = None) -> None:
+        self._weights, self._is_own = weights, shared is None
+        self._agent = shared or Agent(weights, settings, serving=True)
+        if shared:
+            shared.register(weights)
         with self._agent.errors(TransportError, "cannot describe the NIXL agent"):
             self._offer = peer_pb2.NixlOffer(
                 backend=settings.nixl_backend,
                 agent=self._agent.native.getLocalMD(),
                 addresses=weights.spans.address.astype("<u8").tobytes(),
-                devices=self._agent.devices,
+                devices=devices(weights),
                 reach=own_reach(),
             )
 
@@ -41,7 +44,7 @@ class NixlExporter:
         return contextlib.nullcontext()
 
     def close(self) -> None:
-        self._agent.close()
+        self._agent.close() if self._is_own else self._agent.deregister(self._weights)
 
 
 class NixlReader:
@@ -108,18 +111,21 @@ class NixlLink:
     lanes = _LANES
     staged = False
 
-    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer) -> None:
+    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer, part: int | None = None) -> None:
         spans, backend = reader.weights.spans, reader.settings.nixl_backend
         if offer.backend != backend:
             raise SourceError(f"it uses NIXL's {offer.backend} back end, and MX_NIXL_BACKEND is {backend}")
-        if len(offer.addresses) != 8 * len(spans.address) or len(offer.devices) != len(spans.devices):
+        held = slice(None) if part is None else slice(part, part + 1)
+        if len(offer.addresses) != 8 * len(spans.address[held]) or len(offer.devices) != len(spans.devices):
             raise SourceError("its NIXL offer does not fit its layout")
         self._reader, self._metadata, self._pieces = reader, offer.agent, reader.weights.pieces
         self._stop_at = float("inf")
         self._left_unfinished: set[Agent] = set()
-        with reader.using(self._metadata) as (agent, _):
-            self._local = _descriptors(reader.weights, spans.address.astype(np.uint64), agent.devices)
-        self._remote = _descriptors(reader.weights, np.frombuffer(offer.addresses, "<u8"), offer.devices)
+        with reader.using(self._metadata):
+            self._local = _descriptors(reader.weights, spans.address.astype(np.uint64), devices(reader.weights))
+        theirs = np.zeros(len(spans.address), np.uint64)
+        theirs[held] = np.frombuffer(offer.addresses, "<u8")
+        self._remote = _descriptors(reader.weights, theirs, offer.devices)
 
     def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
         for region, group in itertools.groupby(pieces, self._pieces.region.__getitem__):
@@ -175,9 +181,9 @@ class NixlLink:
             self._reader.fence(self._left_unfinished.pop())
 
 
-def _descriptors(weights: Weights, addresses: np.ndarray, devices: Sequence[int]) -> np.ndarray:
+def _descriptors(weights: Weights, addresses: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
     """A row for each fragment: address, length, device."""
     pieces = weights.pieces
-    device = np.array(devices, np.uint64)[weights.spans.region[pieces.span]]
+    device = np.array(indexes, np.uint64)[weights.spans.region[pieces.span]]
     start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
     return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)

@@ -158,7 +158,9 @@ class TcpLink:
     lanes = _LANES if len(os.sched_getaffinity(0)) >= _LANES else 2
     staged = True
 
-    def __init__(self, host: str, offer: peer_pb2.TcpOffer, settings: Settings) -> None:
+    def __init__(self, host: str, offer: peer_pb2.TcpOffer, settings: Settings, first: int = 0) -> None:
+        """`first` is our number for the source's first piece."""
+        self._first = first
         self._stall = stall = settings.stall_timeout
         certificates = tls.for_client(settings)
         self._sockets: list[socket.socket] = []
@@ -173,9 +175,9 @@ class TcpLink:
             raise _failure(error)(f"cannot connect to its data port {offer.port}: {error}") from None
 
     def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
-        sock = self._sockets[lane]
+        sock, theirs = self._sockets[lane], [piece - self._first for piece in pieces]
         try:
-            send(sock, [memoryview(struct.pack(f"<I{len(pieces)}I", len(pieces), *pieces))], self._stall)
+            send(sock, [memoryview(struct.pack(f"<I{len(pieces)}I", len(pieces), *theirs))], self._stall)
             for piece in pieces:
                 with access(piece).incoming(piece) as buffers:
                     fill(sock, buffers, self._stall)

@@ -2,13 +2,14 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 
 import torch
 from torch import nn
 
 from modelexpress.errors import SettingsError, WeightsError
-from modelexpress.weights.scalars import Baseline, Scalars
+from modelexpress.weights.layout import Layout
+from modelexpress.weights.scalars import Baseline, Place, Scalars
 from modelexpress.weights.survey import Scope, Survey, add_tensor
 from modelexpress.weights.weights import Weights
 
@@ -30,6 +31,22 @@ def discover(
         if isinstance(model, nn.Module):
             return _from_module(model, scope, baseline, facts or {})
         return _from_mapping(model)
+
+
+def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, layout: Layout, places: Set[Place]) -> Weights:
+    """The weights of a model that has been serving and was then reloaded, less what serving has added, which no
+    newly built model has. `layout` and the `places` of its scalars are from its first load."""
+    with _collector_paused():
+        survey = Survey(model, scope)
+        scalars = Scalars(survey, baseline, _address_test(survey))
+    scalars.copied = {place: v for place, v in scalars.copied.items() if place in places or type(v) is float}
+    now = {**scalars.facts, **survey.classes}
+    facts = {key: now.get(key, before) for key, before in layout.facts.items()}
+    tensors = {name: survey.tensors[name] for name in layout.names if name in survey.tensors}
+    weights = Weights(tensors, facts, scalars, frozenset(tensors.keys() - survey.checkpointed))
+    if weights.layout.digest != layout.digest:
+        raise WeightsError(f"it differs from a newly built model: {weights.layout.first_difference(layout)}")
+    return weights
 
 
 @contextlib.contextmanager

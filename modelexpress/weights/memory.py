@@ -31,6 +31,11 @@ class Access(Protocol):
         """Host buffers to fill. The piece holds their content after a clean exit."""
 
 
+def host_buffer(nbytes: int) -> torch.Tensor:
+    """Zeros on pages of their own, which share no registration and go straight back to the system when freed."""
+    return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
 class HostMemory:
     def __init__(self, spans: Spans, pieces: Pieces, region: int) -> None:
         mine = spans.region == region

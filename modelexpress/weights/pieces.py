@@ -1,6 +1,6 @@
 """Cuts spans into pieces, the unit that is sent and verified. Small tensors share a piece."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -11,19 +11,26 @@ _SMALLEST, _LARGEST = 1 << 20, 16 << 20
 _WANTED_PIECES = 2048
 
 
+def _piece_size(nbytes: int) -> int:
+    return min(max(1 << (nbytes // _WANTED_PIECES).bit_length(), _SMALLEST), _LARGEST)
+
+
 class Pieces:
     """A piece is a run of fragments, and a fragment is part of one span. No piece crosses regions."""
 
-    def __init__(self, region: Ints, size: Ints) -> None:
+    def __init__(self, region: Ints, size: Ints, *, apart: bool = False) -> None:
+        """With `apart`, each span is cut as it would be alone."""
         self.nbytes = int(size.sum())
-        wanted = 1 << (self.nbytes // _WANTED_PIECES).bit_length()
-        self.piece_size = min(max(wanted, _SMALLEST), _LARGEST)
+        self.piece_size = _piece_size(int(size.max()) if apart else self.nbytes)
         span_starts = np.cumsum(size) - size
-        edges = [*span_starts[np.flatnonzero(np.diff(region, prepend=-1))].tolist(), self.nbytes]
-        piece_starts = np.array(
-            [at for low, high in pairwise(edges) for at in range(low, high, self.piece_size)],
-            np.int64,
-        )
+        opens = span_starts if apart else span_starts[np.flatnonzero(np.diff(region, prepend=-1))]
+        runs = [
+            range(low, high, _piece_size(high - low) if apart else self.piece_size)
+            for low, high in pairwise([*opens.tolist(), self.nbytes])
+        ]
+        piece_starts = np.array([at for run in runs for at in run], np.int64)
+        # The pieces of each span, if they are apart.
+        self.parts = [range(*ends) for ends in pairwise(accumulate(map(len, runs), initial=0))] if apart else []
         cuts = np.sort(np.concatenate([span_starts, piece_starts]), kind="stable")
         cuts = cuts[np.diff(cuts, prepend=-1) > 0]
 

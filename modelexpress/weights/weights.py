@@ -13,7 +13,7 @@ from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.memory import Access, DeviceMemory, HostMemory
 from modelexpress.weights.pieces import Pieces
-from modelexpress.weights.scalars import Scalars
+from modelexpress.weights.scalars import Place, Scalar, Scalars
 from modelexpress.weights.spans import find_spans
 
 _DIGEST_THREADS = 4
@@ -28,12 +28,14 @@ class Weights:
         derived: frozenset[str] = frozenset(),
         *,
         host: type[HostMemory | DeviceMemory] = HostMemory,
+        apart: bool = False,
     ) -> None:
-        """`derived` names the tensors that no state dict holds. `host` is how to reach CPU tensors."""
+        """`derived` names the tensors that no state dict holds. `host` is how to reach CPU tensors. With `apart`,
+        each tensor is a part that can be pulled from a source which holds nothing else."""
         names = sorted(tensors)
         self.spans = find_spans(names, [tensors[name] for name in names])
         self.layout = Layout(facts, names, self.spans.forms, self.spans.views)
-        self.pieces = Pieces(self.spans.region, self.spans.size)
+        self.pieces = Pieces(self.spans.region, self.spans.size, apart=apart)
         self.regions = [
             (host if device.type == "cpu" else DeviceMemory)(self.spans, self.pieces, region)
             for region, device in enumerate(self.spans.devices)
@@ -41,6 +43,10 @@ class Weights:
         self._scalars = scalars
         self._fragment_digests: dict[int, bytes] = {}
         self.derived = {name: tensors[name] for name in derived}
+
+    @property
+    def scalars(self) -> Mapping[Place, Scalar]:
+        return self._scalars.copied if self._scalars else {}
 
     def access(self, *, staged: bool = False) -> Callable[[int], Access]:
         """For one thread: gives the access for a piece. Only a staged one can move device bytes."""
@@ -76,7 +82,7 @@ class Weights:
 
         with ThreadPoolExecutor(threads) as pool:
             digests = b"".join(pool.map(digest_part, range(threads)))
-        return Manifest(self.layout.digest, digests, self._scalars.copied if self._scalars else {})
+        return Manifest(self.layout.digest, digests, self.scalars)
 
     def changed_since(self, manifest: Manifest) -> str:
         """Names the tensors of the first piece that no longer fits `manifest`, or is empty if all do."""

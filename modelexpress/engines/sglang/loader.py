@@ -1,16 +1,15 @@
 """The class that SGLang builds for `--remote-instance-weight-loader-backend modelexpress`."""
 
-import contextlib
-import logging
 from typing import Any
 
 from torch import nn
 
 from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.logs import apply_log_level
 from modelexpress.engines.sglang.hooks import install_hooks
 from modelexpress.errors import SettingsError
 from modelexpress.peer.load import Load
-from modelexpress.settings import Settings
+from modelexpress.settings import StorageSettings
 
 __all__ = ["MxModelLoader"]
 
@@ -18,8 +17,8 @@ __all__ = ["MxModelLoader"]
 class MxModelLoader:
     def __init__(self, load_config: Any) -> None:
         self.load_config = load_config
-        with contextlib.suppress(SettingsError):  # The load's log line reports it.
-            logging.getLogger("modelexpress").setLevel(Settings().log_level)
+        StorageSettings().refuse_run("SGLang")
+        apply_log_level()
 
     def load_model(self, *, model: nn.Module, model_config: Any, device_config: Any) -> nn.Module:
         """`model` is built but empty. After a failed pull, another is returned in its place."""

@@ -13,6 +13,7 @@ from modelexpress.engines.trtllm.reloads import before_reload
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import LoadError, ModelExpressError
 from modelexpress.peer.load import Load
+from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class MxModelLoader:
         p2p_enabled: bool,
         mx_server_url: str | None,
     ) -> None:
+        StorageSettings().refuse_run("TensorRT-LLM")
         self.p2p_succeeded = False
         # It is in the id, so a source's is always the same.
         self.transform_protocol_version = transform_protocol_version

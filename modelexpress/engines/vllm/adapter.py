@@ -1,12 +1,11 @@
 """Builds, loads and describes one vLLM model, as the target of a `peer.load.Load`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
 
 import torch
 from torch import nn
-from vllm import distributed
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -15,26 +14,25 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.vllm.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.facts import SCOPE, experts_held, model_facts
-from modelexpress.engines.vllm.identity import is_draft, source_identity, topology_of
+from modelexpress.engines.vllm.identity import source_identity, takes_refits, topology_of
+from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.storage import Storage
 from modelexpress.engines.vllm.undo import BuildMarks
-from modelexpress.errors import IdentityError, LoadError, ModelExpressError, WeightsError
+from modelexpress.errors import LoadError, ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.identity.topology import Position
 from modelexpress.peer.node import Node, shared_node
-from modelexpress.peer.vote import Ballot, vote
 from modelexpress.settings import Settings
-from modelexpress.weights.discover import discover
-from modelexpress.weights.scalars import Baseline
+from modelexpress.weights.discover import discover, rediscover
+from modelexpress.weights.layout import Layout
+from modelexpress.weights.scalars import Baseline, Place
 from modelexpress.weights.survey import Survey
 from modelexpress.weights.weights import Weights
 
-T = TypeVar("T")
 
-
-class VllmAdapter:
+class VllmAdapter(Ranks):
     def __init__(self, config: Any, model_config: Any, prefix: str, storage: Storage) -> None:
-        self._config, self._model_config, self._prefix, self._storage = config, model_config, prefix, storage
+        super().__init__(config, model_config)
+        self._prefix, self._storage = prefix, storage
         self._device = torch.device(config.load_config.device or config.device_config.device)
         self._packing = HeldPacking()
         self._marks: BuildMarks | None = None
@@ -43,59 +41,28 @@ class VllmAdapter:
         self._weights: Weights | None = None
         self._revision = ""
         self.can_read_storage = storage.has_weight_files()
-        groups = self._coordinators()
-        if is_draft(config, model_config):
-            del groups["pp"]  # Only the last stage loads a draft.
-        if config.parallel_config.enable_elastic_ep:
-            groups = {}  # It is never shared, and its late joiners load without us.
-        self.is_leader = not any(group.rank_in_group for group in groups.values())
-        self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
-
-    def vote(self, ballot: Ballot) -> Ballot:
-        return vote(self._groups, ballot)
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        return attempt(step)
-
-    @staticmethod
-    def _coordinators() -> dict[str, Any]:
-        return {
-            "tp": distributed.get_tp_group(),
-            "pcp": distributed.get_pcp_group(),
-            "pp": distributed.get_pp_group(),
-            "dp": distributed.get_dp_group(),
-        }
 
     def identify(self) -> tuple[Node, SourceIdentity, int]:
         self.node = shared_node(Settings())
         identity = source_identity(self._config, self._model_config, self._storage, self._prefix)
         self._revision = identity.revision
-        return self.node, identity, topology_of(self._config, self._model_config).worker_rank(self._position())
+        return self.node, identity, self.worker_rank()
 
     def claim_scope(self, *, was_refused: bool) -> str:
         """A replica that has built nothing does not know its layout, so the layout counts only after a refusal."""
         return self._weights.layout.digest if self._weights and was_refused else ""
 
-    def _position(self) -> Position:
-        topology, groups = topology_of(self._config, self._model_config), self._coordinators()
-        for axis, group in groups.items():
-            if group.world_size != getattr(topology, axis):
-                raise IdentityError(
-                    f"vLLM's {axis} group has {group.world_size} ranks, but its config says {getattr(topology, axis)}"
-                )
-        return Position(**{axis: group.rank_in_group for axis, group in groups.items()})
-
     def prepare(self, hints: Mapping[str, str]) -> Weights:
         self._marks = BuildMarks(self._config, self._model_config)
         load_config = type(self._config.load_config)(load_format="dummy")
         self._build(_PlaceholderLoader(load_config, own_head=hints.get("head") == "own"))
-        self._weights = self._discover()
+        self._weights = self.discover()
         return self._weights
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
         self._storage.require_weight_files(reason)
         loader = self._storage.loader()
-        if to_share:
+        if to_share or takes_refits(self._config, self._model_config):
             self._build(loader)
         else:
             self._model = self._load_with(loader)
@@ -112,7 +79,7 @@ class VllmAdapter:
 
         loader.load_weights = note_then_load
         try:
-            with self._packing.holding() if self._device.type == "cpu" else contextlib.nullcontext():
+            with self._holding():
                 self._model = self._load_with(loader)
         finally:
             del loader.load_weights
@@ -132,22 +99,46 @@ class VllmAdapter:
     def discover_loaded(self) -> Weights:
         if self._storage.revision() != self._revision:
             raise LoadError("the checkpoint changed while it was being read")
-        return self._discover()
+        return self.discover()
 
-    def _discover(self) -> Weights:
+    @property
+    def _examined(self) -> Baseline:
         if self._baseline is None:
             raise WeightsError(f"the model could not be examined before the {self._storage.format} loader filled it")
+        return self._baseline
+
+    def discover(self) -> Weights:
+        baseline = self._examined
         facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
-        weights = discover(self._built, SCOPE, self._baseline, facts)
+        weights = discover(self._built, SCOPE, baseline, facts)
         refuse_opaque(weights)
         return weights
+
+    def rediscover(self, layout: Layout, places: Set[Place]) -> Weights:
+        return rediscover(self._built, SCOPE, self._examined, layout, places)
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """The model as it was discovered, for as long as it is reloaded and discovered again."""
+        self._packing.unpack()
+        try:
+            with self._holding():
+                yield
+        finally:
+            self._pack()
+
+    def _holding(self) -> contextlib.AbstractContextManager[None]:
+        return self._packing.holding() if self._device.type == "cpu" else contextlib.nullcontext()
+
+    def _pack(self) -> None:
+        with set_default_torch_dtype(self._model_config.dtype):
+            self._packing.pack()
 
     def adopt(self) -> None:
         self.finish()
 
     def finish(self) -> nn.Module:
-        with set_default_torch_dtype(self._model_config.dtype):
-            self._packing.pack()
+        self._pack()
         if self._marks:
             self._marks.keep()
         return self._built
@@ -167,7 +158,7 @@ class VllmAdapter:
         return {"head": "own"} if head and head.lm_head.weight is not head.embed_tokens.weight else {}
 
     def describe(self) -> tuple[str, str]:
-        return topology_of(self._config, self._model_config).describe(self._position()), experts_held(self._built)
+        return topology_of(self._config, self._model_config).describe(self.position()), experts_held(self._built)
 
 
 class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]

@@ -5,6 +5,7 @@ the plain weights alive beside the packed ones.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from modelexpress.weights.weights import Weights
 class HeldPacking:
     def __init__(self) -> None:
         self._held: list[Callable[[], None]] = []
+        self._unpackers: dict[nn.Module, Callable[[], None]] = {}
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -35,9 +37,14 @@ class HeldPacking:
 
             def pack() -> None:
                 if layer.cpu_linear is nn.functional.linear:
+                    self._unpackers[layer] = functools.partial(unpack_linear, layer, layer.weight, remove_weight)
                     dispatch(layer, remove_weight)
 
             self._held.append(pack)
+
+        def unpack_linear(layer: Any, weight: nn.Parameter, remove_weight: bool) -> None:
+            layer.weight = weight
+            hold_linear(layer, remove_weight)
 
         def hold_int8(weight: torch.Tensor, *rest: Any) -> Any:
             handler = ops.CPUDNNLGEMMHandler()
@@ -60,8 +67,22 @@ class HeldPacking:
         while self._held:
             self._held.pop(0)()
 
+    def unpack(self) -> None:
+        while self._unpackers:
+            self._unpackers.popitem()[1]()
+
     def forget(self) -> None:
         self._held.clear()
+        self._unpackers.clear()
+
+
+def repack_tied_heads(model: nn.Module) -> None:
+    """A reload skips a head that is tied to the embeddings, which would keep its packed copy of the old ones."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead) and "cpu_linear" in vars(layer) and layer.weight.numel():
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def refuse_opaque(weights: Weights) -> None:

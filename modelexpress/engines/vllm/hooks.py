@@ -20,7 +20,7 @@ WORKER_HOOKS: Hooks = {
     "reset_weights": (withdraw, None),
     "start_weight_update": (withdraw, None),
     "start_draft_weight_update": (withdraw, None),
-    "finish_weight_update": (None, check("a weight update")),
+    "finish_weight_update": (None, lambda arguments: lifecycle.check("a weight update", only_withdrawn=True)),
     "checkpoint_prepare": (withdraw, None),
     "checkpoint_restore": (None, check("a process checkpoint")),
     "compile_or_warm_up_model": (None, check("warm-up")),

@@ -72,6 +72,11 @@ def is_draft(config: Any, model_config: Any) -> bool:
     )
 
 
+def takes_refits(config: Any, model_config: Any) -> bool:
+    transfer = config.weight_transfer_config
+    return transfer is not None and transfer.backend == "modelexpress" and not is_draft(config, model_config)
+
+
 def _release() -> tuple[int, int]:
     match = re.match(r"(\d+)\.(\d+)", vllm.__version__)
     release = (int(match[1]), int(match[2])) if match else (0, 0)

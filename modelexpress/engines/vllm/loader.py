@@ -10,8 +10,11 @@ from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelL
 from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.vllm.adapter import VllmAdapter
 from modelexpress.engines.vllm.hooks import install_hooks
+from modelexpress.engines.vllm.identity import is_draft, takes_refits
+from modelexpress.engines.vllm.join import trainer_as_storage
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.storage import Storage, apply_model_uri
+from modelexpress.engines.vllm.versions import Versions
 from modelexpress.peer.load import Load
 from modelexpress.settings import StorageSettings
 
@@ -26,11 +29,19 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         apply_model_uri(vllm_config, model_config, self._settings)
-        storage = Storage(self.load_config, model_config, self._settings, vllm_config)
+        trainer = (
+            None if is_draft(vllm_config, model_config) else trainer_as_storage(vllm_config, prefix, self._settings)
+        )
+        storage = trainer or Storage(self.load_config, model_config, self._settings, vllm_config)
         adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
+        versions = Versions(vllm_config, prefix, adapter) if takes_refits(vllm_config, model_config) else None
         load = Load(adapter)
         load.run()
+        if versions:
+            versions.note_loaded(load.share)
         model = adapter.finish()
+        if versions:
+            versions.attach(model)
         if load.share:
             lifecycle.watch(model, adapter.node, load.share, lambda: install_hooks(vllm_config))
         return model.eval()

@@ -115,6 +115,24 @@ class Storage:
         return "" if _states_dtype(self.location) else "learn the dtype"
 
 
+class AtVersion(Storage):
+    """Names weights that came from a trainer, and so owe nothing to the checkpoint's files."""
+
+    def __init__(self, config: Any, settings: StorageSettings, version: str) -> None:
+        super().__init__(config.load_config, config.model_config, settings, config)
+        self._version = version
+
+    @property
+    def file_choice(self) -> dict[str, object]:
+        return {}
+
+    def revision(self) -> str:
+        return self._version
+
+    def has_weight_files(self) -> bool:
+        return True
+
+
 def _commit(pinned: Any) -> str:
     """vLLM's revision equals the branch name, and carries the commit that it resolved to."""
     return str((pinned.resolved if hasattr(pinned, "resolved") else pinned) or "")

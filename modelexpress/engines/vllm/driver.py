@@ -1,0 +1,104 @@
+"""Takes vLLM servers through an update, over their own routes. It runs in the trainer and needs no vLLM."""
+
+import contextlib
+import http.client
+import json
+import re
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from modelexpress.errors import RefitError, SettingsError
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.refit.trainer import Trainer
+from modelexpress.text import plain
+
+# The pull, the install and a margin: by then a replica whose ranks are alive has given its own answer.
+_PHASES, _MARGIN_SECONDS = 2, 15
+
+
+def update_vllm(
+    trainer: Trainer,
+    urls: str | Sequence[str],
+    *,
+    pause: Literal["wait", "abort", "keep"] = "wait",
+    optional: str = "",
+    api_key: str = "",
+) -> None:
+    """Call it on one rank. No server is paused before all have pulled the trainer's latest version."""
+    addresses = [urls] if isinstance(urls, str) else list(dict.fromkeys(urls))
+    if not addresses or not all(isinstance(url, str) and re.match(r"https?://[^/]", url) for url in addresses):
+        raise SettingsError(f"urls must name vLLM servers, such as http://rollout:8000, not {urls!r}")
+    if pause not in ("wait", "abort", "keep"):
+        raise SettingsError(f"pause must be wait, abort or keep, not {pause!r}")
+    timeout = _PHASES * trainer.settings.transfer_timeout + _MARGIN_SECONDS
+    servers = [_Server(url.rstrip("/"), api_key, timeout) for url in addresses]
+    trainer.wait()
+    version, init_info = trainer.version, {"run": trainer.run, "version_id": trainer.version, "optional": optional}
+    failures = _on_all(servers, lambda server: server.post("init_weight_transfer_engine", init_info=init_info))
+    try:
+        trainer.wait()
+    except RefitError as error:
+        failures.append(str(error))
+    if failures:
+        raise RefitError(f"no server has changed its weights. {'; '.join(failures)}")
+    if failures := _on_all(servers, lambda server: server.install(str(version), pause)):
+        raise RefitError(
+            f"{len(failures)} of {len(servers)} servers are not at version {version}. {'; '.join(failures)}"
+        )
+
+
+def _on_all(servers: list["_Server"], step: Callable[["_Server"], None]) -> list[str]:
+    """All at once, since servers that are the DP ranks of one replica wait for each other."""
+    failures = []
+    for job in [DaemonExecutor().submit(step, server) for server in servers]:
+        try:
+            job.result()
+        except RefitError as error:
+            failures.append(str(error))
+    return failures
+
+
+class _Server:
+    def __init__(self, url: str, api_key: str, timeout: float) -> None:
+        self._url, self._timeout = url, timeout
+        self._headers = {
+            "Content-Type": "application/json",
+            **({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        }
+
+    def install(self, version: str, pause: str) -> None:
+        self.post(f"pause?mode={pause}")
+        try:
+            self.post("start_weight_update")
+            self.post("update_weights", update_info={"version_id": version})
+            self.post("finish_weight_update", weight_version=version)
+        except RefitError as error:
+            if "the weights are unchanged" in str(error):
+                self.post("resume")
+                raise
+            with contextlib.suppress(RefitError):
+                self.post("update_weight_version", _MARGIN_SECONDS, new_version="incomplete")
+            raise RefitError(f"{error} (it stays paused)") from None
+        self.post("resume")
+
+    def post(self, route: str, timeout: float = 0, /, **body: object) -> None:
+        request = urllib.request.Request(f"{self._url}/{route}", json.dumps(body).encode(), self._headers)
+        # A proxy that is meant for downloads must not capture traffic inside the cluster.
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            opener.open(request, timeout=timeout or self._timeout).close()
+            return
+        except urllib.error.HTTPError as error:
+            why = "it has no such route; start it with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else _message(error)
+        except (OSError, http.client.HTTPException) as error:
+            why = str(error)
+        raise RefitError(plain(f"{request.full_url}: {why}"))
+
+
+def _message(error: urllib.error.HTTPError) -> str:
+    text = error.read(4096).decode(errors="replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(text)["error"]["message"])
+    return f"{error.code} {text}"

@@ -1,0 +1,55 @@
+"""Keeps a vLLM worker sound after an update has failed."""
+
+import functools
+from typing import Any
+
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from modelexpress.errors import ModelExpressError, RefitError
+
+_OURS = "_modelexpress_original"
+
+
+class WorkerFailures:
+    def __init__(self, config: Any) -> None:
+        parallel = config.parallel_config
+        self._worker = resolve_obj_by_qualname(parallel.worker_cls)
+        self._execute_model = self._worker.execute_model
+        self._fault = ""
+        # vLLM's executor stops reading its workers' answers at the first failure, and would take the rest for
+        # answers to later calls. The ranks fail together, so the last one speaks for all.
+        is_last = parallel.rank % parallel.world_size == parallel.world_size - 1
+        self._speaks = is_last or parallel.distributed_executor_backend == "external_launcher"
+        for name in ("init_weight_transfer_engine", "update_weights"):
+            setattr(self._worker, name, self._reporting(getattr(self._worker, name)))
+
+    def _reporting(self, method: Any) -> Any:
+        method = getattr(method, _OURS, method)
+
+        @functools.wraps(method)
+        def reporting(worker: Any, *args: Any, **kwargs: Any) -> None:
+            try:
+                method(worker, *args, **kwargs)
+            except (ModelExpressError, ValueError):
+                # From 0.35, a replica counts as not ready after any failed update, even one that changed nothing.
+                if not self._fault and hasattr(worker, "_incomplete_weight_updates"):
+                    worker._incomplete_weight_updates.discard(False)
+                if self._speaks:
+                    raise
+
+        setattr(reporting, _OURS, method)
+        return reporting
+
+    def refuse_to_serve(self, fault: str) -> None:
+        """A replica that is resumed with a mixture of two versions stops, rather than answer from it."""
+        self._fault, execute_model = fault, self._execute_model
+
+        def refuse(worker: Any, scheduler_output: Any) -> Any:
+            if scheduler_output.total_num_scheduled_tokens:
+                raise RefitError(f"{fault}, so this replica holds a mixture of weights and cannot serve")
+            return execute_model(worker, scheduler_output)
+
+        self._worker.execute_model = refuse
+
+    def serve(self) -> None:
+        self._fault, self._worker.execute_model = "", self._execute_model

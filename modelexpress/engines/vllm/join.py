@@ -1,0 +1,97 @@
+"""Starts a replica at its run's version: from peers, else from the trainer, and never from the checkpoint."""
+
+import contextlib
+import logging
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.model_loader import BaseModelLoader
+
+from modelexpress.engines.vllm.ranks import Ranks
+from modelexpress.engines.vllm.reload import plan
+from modelexpress.engines.vllm.storage import AtVersion
+from modelexpress.engines.vllm.versions import unversioned_identity
+from modelexpress.errors import LoadError, RefitError
+from modelexpress.peer.node import shared_node
+from modelexpress.peer.target import Agreement
+from modelexpress.refit.latest import resolve
+from modelexpress.refit.names import Stamp
+from modelexpress.refit.receiver import Receiver
+from modelexpress.refit.run import Run, Version
+from modelexpress.settings import Settings, StorageSettings
+
+log = logging.getLogger(__name__)
+
+_joined: list[Stamp] = []
+
+
+def joined_version(worker: object) -> str:
+    return _joined[-1].version if _joined else ""
+
+
+def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "_Trainer | None":
+    """None without MX_RUN. Every rank votes, in case only some have it."""
+    agree = Agreement(Ranks(config, config.model_config), "cannot join its run")
+
+    def propose() -> str:
+        if not settings.run:
+            return ""
+        stamp = resolve(settings.run, unversioned_identity(config, prefix), shared_node(Settings()))
+        return f"{stamp.published_ms:020} {stamp.revision}"  # The vote takes the greatest text.
+
+    def require_run() -> None:
+        if settings.run.partition("@")[0] != stamp.run:
+            raise LoadError(f"MX_RUN is {settings.run!r} on this rank, and {stamp.run!r} on another. Set it alike.")
+
+    if not (chosen := Stamp.of(agree.on_text(propose).partition(" ")[2])):
+        return None
+    stamp = chosen
+    agree.on(require_run)
+    log.info("joining at %s", stamp)
+    _joined[:] = [stamp]
+    return _Trainer(config, settings, stamp, agree)
+
+
+class _Trainer(AtVersion):
+    def __init__(self, config: Any, settings: StorageSettings, stamp: Stamp, agree: Agreement) -> None:
+        super().__init__(config, settings, stamp.revision)
+        self._stamp, self._agree = stamp, agree
+
+    def require_weight_files(self, reason: str) -> None:
+        try:
+            self._found = self._agree.on(self._find)
+        except LoadError as error:
+            raise LoadError(
+                f"nobody can supply {self._stamp}. Peers: {reason}. The trainer: {error}. "
+                "Start this replica again when the run has a version."
+            ) from None
+
+    def _find(self) -> Version:
+        version = Run(self._stamp.run, shared_node(Settings())).find(self._stamp.version)
+        if version.stamp != self._stamp:
+            raise RefitError("it has since published other weights under that name")
+        return version
+
+    def loader(self) -> Any:
+        return _TrainerLoader(self._load_config, self._found, self._agree)
+
+
+class _TrainerLoader(BaseModelLoader):  # type: ignore[misc]
+    def __init__(self, load_config: Any, version: Version, agree: Agreement) -> None:
+        super().__init__(load_config)
+        self._version, self._agree = version, agree
+
+    def download_model(self, model_config: Any) -> None:
+        """There are no files."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        stamp = self._version.stamp
+        with contextlib.closing(Receiver(stamp.run, shared_node(Settings()))) as receiver:
+            self._agree.on(lambda: self._pull(receiver, model))
+            with receiver.tensors() as tensors:
+                model.load_weights(iter(tensors))
+
+    def _pull(self, receiver: Receiver, model: nn.Module) -> None:
+        plan(receiver, self._version, model)
+        with receiver.run.attending(self._version.stamp.version, is_awaited=False):
+            receiver.pull(self._version)

@@ -1,0 +1,58 @@
+"""The ranks of one replica, which take each step of a load or an update together."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vllm import distributed
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.vllm.identity import is_draft, topology_of
+from modelexpress.errors import IdentityError, RefitError
+from modelexpress.identity.topology import Position
+from modelexpress.peer.vote import Ballot, vote
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, config: Any, model_config: Any, timeout: float | None = None) -> None:
+        self._config, self._model_config, self._timeout = config, model_config, timeout
+        groups = _coordinators()
+        if is_draft(config, model_config):
+            del groups["pp"]  # Only the last stage loads a draft.
+        if config.parallel_config.enable_elastic_ep:
+            groups = {}  # It is never shared, and its late joiners load without us.
+        self.is_leader = not any(group.rank_in_group for group in groups.values())
+        self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        try:
+            return vote(self._groups, ballot, self._timeout)
+        except RuntimeError as error:
+            if self._timeout is None:
+                raise
+            raise RefitError(f"a rank of this replica has died or hangs, so restart the replica: {error}") from None
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        return attempt(step)
+
+    def position(self) -> Position:
+        topology, groups = topology_of(self._config, self._model_config), _coordinators()
+        for axis, group in groups.items():
+            if group.world_size != getattr(topology, axis):
+                raise IdentityError(
+                    f"vLLM's {axis} group has {group.world_size} ranks, but its config says {getattr(topology, axis)}"
+                )
+        return Position(**{axis: group.rank_in_group for axis, group in groups.items()})
+
+    def worker_rank(self) -> int:
+        return topology_of(self._config, self._model_config).worker_rank(self.position())
+
+
+def _coordinators() -> dict[str, Any]:
+    return {
+        "tp": distributed.get_tp_group(),
+        "pcp": distributed.get_pcp_group(),
+        "pp": distributed.get_pp_group(),
+        "dp": distributed.get_dp_group(),
+    }

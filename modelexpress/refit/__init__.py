@@ -1,0 +1,1 @@
+"""Versions of weights, from a trainer's ranks to rollout ranks of another layout."""

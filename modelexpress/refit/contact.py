@@ -1,0 +1,75 @@
+"""The reader's side of proto/refit.proto."""
+
+import contextlib
+import queue
+from collections.abc import Iterator, Sequence
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from typing import Any
+
+from modelexpress import limits
+from modelexpress.access.tokens import credentials
+from modelexpress.errors import SourceError
+from modelexpress.peer.source import ANSWER_SECONDS, Worker
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.refit import packing
+from modelexpress.refit.slices import Holding
+from modelexpress.wire import refit_pb2 as pb
+from modelexpress.wire.refit_pb2_grpc import TrainerServiceStub
+
+
+class Contact(Worker):
+    """One rank of a trainer."""
+
+    def _call(self, method: str, request: object, timeout: float) -> Any:
+        with self._stub(TrainerServiceStub) as stub:
+            return getattr(stub, method)(request, timeout, credentials(self._settings))
+
+    def status(self) -> pb.TrainerStatus:
+        request = pb.TrainerRequest(worker_id=self.worker_id)
+        status: pb.TrainerStatus = self._call("GetStatus", request, self._settings.stall_timeout)
+        if not status.rank < status.world_size <= limits.RECORDS:
+            raise SourceError(f"it claims to be rank {status.rank} of {status.world_size}")
+        return status
+
+    def holdings(self, digest: str) -> list[Holding]:
+        request = pb.TrainerRequest(worker_id=self.worker_id)
+        inventory = self._call("GetInventory", request, self._settings.transfer_timeout)
+        if packing.digest(inventory) != digest:
+            raise SourceError("it has gone on to other tensors")
+        return packing.inventory_from_wire(inventory)
+
+    def order(self, edition: str, items: Sequence[pb.OrderRequest.Item]) -> Sequence[pb.OrderResponse.Item]:
+        for sent in ([pb.OrderRequest.Item(key=item.key, base=item.base) for item in items], items):
+            request = pb.OrderRequest(worker_id=self.worker_id, edition=edition, items=sent)
+            answer: pb.OrderResponse = self._call("Order", request, self._settings.transfer_timeout)
+            if len(answer.items) == len(items):
+                return answer.items
+        raise SourceError("its answer does not fit the order")
+
+    def settle(self, version: str, *, collect: bool) -> list[str]:
+        request = pb.SettleRequest(worker_id=self.worker_id, version=version, collect=collect)
+        # A little longer than a pull may take, so that one which runs out of time can say so.
+        return list(self._call("Settle", request, self._settings.transfer_timeout + ANSWER_SECONDS).failures)
+
+    @contextlib.contextmanager
+    def attending(self, version: str, reader: str) -> Iterator[None]:
+        """The trainer knows of the pull on entry, and learns on exit how it ended."""
+        outbox: queue.SimpleQueue[pb.Attendance | None] = queue.SimpleQueue()
+        outbox.put(pb.Attendance(worker_id=self.worker_id, version=version, reader=reader))
+        with self._stub(TrainerServiceStub) as stub:
+            answers = stub.Attend(iter(outbox.get, None), metadata=credentials(self._settings))
+            failure = ""
+            try:
+                try:
+                    DaemonExecutor().submit(next, answers, None).result(self._settings.stall_timeout)
+                except FutureTimeoutError:
+                    raise SourceError("it did not answer") from None
+                yield
+            except BaseException as error:
+                failure = str(error) or type(error).__name__
+                raise
+            finally:
+                outbox.put(pb.Attendance(failure=failure))
+                outbox.put(None)
+                with contextlib.suppress(FutureTimeoutError):
+                    DaemonExecutor().submit(list, answers).exception(ANSWER_SECONDS)

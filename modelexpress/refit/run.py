@@ -1,0 +1,158 @@
+"""Finds a run's trainer, and decides whether a version is visible."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+from modelexpress import p2p_pb2
+from modelexpress.errors import RefitError, RegistryError, SourceError
+from modelexpress.identity.source import short_digest
+from modelexpress.peer.node import Node
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.refit.catalog import Catalog
+from modelexpress.refit.contact import Contact
+from modelexpress.refit.names import Stamp, trainer_identity
+from modelexpress.registry.catalog import listed
+from modelexpress.swarm.timing import sync_delay
+from modelexpress.text import plain, ranges
+from modelexpress.wire.refit_pb2 import TrainerStatus
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Version:
+    """Its lists go by rank."""
+
+    stamp: Stamp
+    catalog: Catalog
+    contacts: Sequence[Contact]
+    editions: Sequence[str]
+
+
+class Run:
+    def __init__(self, name: str, node: Node) -> None:
+        self.name, self._node = name, node
+        self._contacts: list[Contact] = []  # Once every rank has answered.
+        self._catalog: tuple[list[str], Catalog] | None = None
+
+    def find(self, version: str | None, *, expected: bool = False) -> Version:
+        """Waits while the ranks are still publishing it. None is whichever they hold. With `expected`, they need
+        not have begun."""
+        settings, started = self._node.settings, time.monotonic()
+        hopeful_at = started
+        while True:
+            answers, trouble = self._survey()
+            statuses = [status for _, status in answers]
+            wanted = version or next((status.version or status.upcoming for status in statuses), "")
+            behind = [status.rank for status in statuses if not wanted or status.version != wanted]
+            if not trouble and not behind and len({status.repeat for status in statuses}) == 1:
+                return self._version(answers)
+            now = time.monotonic()
+            if not trouble and (expected or any(wanted and wanted in (s.version, s.upcoming) for s in statuses)):
+                hopeful_at = now
+            if now - hopeful_at > settings.stall_timeout or now - started > settings.transfer_timeout:
+                held = ", ".join(sorted({status.version for status in statuses} - {"", wanted}))
+                late = f"trainer rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
+                why = trouble or (late if behind else "its ranks have not published it equally often")
+                raise RefitError(
+                    plain(f"{f'version {wanted}' if wanted else 'a version'} of {self.name} is not available: {why}")
+                )
+            time.sleep(sync_delay((now - started) / 5))
+
+    def _survey(self) -> tuple[list[tuple[Contact, TrainerStatus]], str]:
+        """The ranks that answer, in order, and why they are not a whole trainer. The registry is asked only when
+        the ranks that we know do not answer."""
+        with contextlib.suppress(SourceError):
+            if known := self._contacts:
+                return list(zip(known, on_each(Contact.status, known), strict=True)), ""
+        self._contacts = []
+        try:
+            name = trainer_identity(self.name).model_name
+            found = listed(self._node.registry, model_name_filter=name, status_filter=p2p_pb2.SOURCE_STATUS_READY)
+            refs = [ref for group in found.values() for ref in group]
+            reached = on_each(self._reach, refs)
+        except RegistryError as error:
+            return [], str(error)
+        answers = sorted((item for item in reached if not isinstance(item, str)), key=lambda item: item[1].rank)
+        ranks, sizes = [status.rank for _, status in answers], {status.world_size for _, status in answers}
+        if len(sizes) > 1 or len(set(ranks)) < len(ranks):
+            return answers, "two trainers are using this run's name. Give each its own."
+        if not refs:
+            return [], "the registry lists no trainer of this run"
+        if missing := sorted(set(range(max(sizes, default=1))) - set(ranks)):
+            why = {ref.worker_rank: item for ref, item in zip(refs, reached, strict=True) if isinstance(item, str)}
+            return answers, f"trainer rank {ranges(missing)} is missing: {why.get(missing[0], 'it is not listed')}"
+        self._contacts = [contact for contact, _ in answers]
+        return answers, ""
+
+    def _reach(self, ref: p2p_pb2.SourceInstanceRef) -> tuple[Contact, TrainerStatus] | str:
+        request = p2p_pb2.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
+        endpoint = self._node.registry.call("GetMetadata", request).worker.worker_grpc_endpoint
+        contact = Contact(ref.worker_id, endpoint, self._node.settings)
+        try:
+            return contact, contact.status()
+        except SourceError as error:
+            return str(error)
+
+    def _version(self, answers: list[tuple[Contact, TrainerStatus]]) -> Version:
+        first, editions = answers[0][1], [status.edition for _, status in answers]
+        stamp = Stamp(self.name, first.version, first.published_ms, short_digest("".join(editions)))
+        digests = [status.inventory_digest for _, status in answers]
+        try:
+            if others := [status.rank for _, status in answers if status.whole_digest != first.whole_digest]:
+                raise RefitError(
+                    f"trainer rank {ranges(others)} was given other whole tensors than rank 0. "
+                    "Give a whole tensor to every rank, or pass it as a Slice."
+                )
+            if not self._catalog or self._catalog[0] != digests:
+                holdings = on_each(lambda answer: answer[0].holdings(answer[1].inventory_digest), answers)
+                self._catalog = digests, Catalog(holdings)
+        except (RefitError, SourceError) as error:
+            raise RefitError(plain(f"{stamp} is not available: {error}")) from None
+        return Version(stamp, self._catalog[1], [contact for contact, _ in answers], editions)
+
+    @contextlib.contextmanager
+    def attending(self, version: str, reader: str = "a rank", *, is_awaited: bool = True) -> Iterator[None]:
+        """Holds back the trainer's next version. A failure reaches the trainer only if it `is_awaited`."""
+        with contextlib.ExitStack() as stack:
+            reader = f"{reader} on {socket.gethostname()}" if is_awaited else ""
+            self._with_leader(lambda leader: stack.enter_context(leader.attending(version, reader)))
+            yield
+
+    def settle(self, version: str, *, collect: bool) -> list[str]:
+        """Waits until nobody is pulling `version`. With `collect`, gives the failures that have not been given yet."""
+        return self._with_leader(lambda leader: leader.settle(version, collect=collect))
+
+    def _with_leader(self, call: Callable[[Contact], T]) -> T:
+        try:
+            if not (leader := self._leader()):
+                raise RefitError(plain(f"rank 0 of the trainer of {self.name} cannot be found: {self._survey()[1]}"))
+            return call(leader)
+        except SourceError as error:
+            raise RefitError(f"rank 0 of the trainer of {self.name}: {error}") from None
+
+    def _leader(self) -> Contact | None:
+        for known in self._contacts[:1]:
+            with contextlib.suppress(SourceError):
+                known.status()
+                return known
+        return next((contact for contact, status in self._survey()[0] if not status.rank), None)
+
+
+def on_each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """In parallel. Raises only once the calls that it has started have ended."""
+    results: list[R] = []
+    rest = list(items)
+    while rest:
+        batch, rest = [DaemonExecutor().submit(call, item) for item in rest[:_AT_ONCE]], rest[_AT_ONCE:]
+        wait(batch)
+        results += [future.result() for future in batch]
+    return results

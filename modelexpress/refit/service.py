@@ -1,0 +1,69 @@
+"""The trainer's side of proto/refit.proto."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator
+
+import grpc
+
+from modelexpress import limits
+from modelexpress.errors import ModelExpressError
+from modelexpress.peer.service import Service
+from modelexpress.refit.depot import Depot
+from modelexpress.settings import Settings
+from modelexpress.wire import refit_pb2 as pb
+from modelexpress.wire import refit_pb2_grpc
+
+_MOST_CALLS = 10_000  # Rank 0 has one open for each rank that is pulling.
+_FAILURES_KEPT = 64
+
+
+class TrainerService(Service):
+    def __init__(self, worker_id: str, depot: Depot, settings: Settings) -> None:
+        super().__init__(worker_id, settings, limits.MESSAGE_BYTES, _MOST_CALLS)
+        self._depot = depot
+        self._changed = threading.Condition()
+        self._pulling: Counter[str] = Counter()  # By version.
+        self._failures: deque[tuple[str, str]] = deque(maxlen=_FAILURES_KEPT)
+        refit_pb2_grpc.add_TrainerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
+
+    def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
+        self._check(request.worker_id, context)
+        return self._depot.status
+
+    def GetInventory(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.Inventory:
+        self._check(request.worker_id, context)
+        return self._depot.inventory
+
+    def Order(self, request: pb.OrderRequest, context: grpc.ServicerContext) -> pb.OrderResponse:
+        self._check(request.worker_id, context)
+        try:
+            return pb.OrderResponse(items=self._depot.order(request.edition, request.items))
+        except ModelExpressError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    def Attend(self, messages: Iterator[pb.Attendance], context: grpc.ServicerContext) -> Iterator[pb.Attendance]:
+        hello = next(messages, pb.Attendance())
+        self._check(hello.worker_id, context)
+        version, failure = hello.version[: limits.STRING_LENGTH], "it went away"
+        with self._changed:
+            self._pulling[version] += 1
+        try:
+            yield pb.Attendance()
+            failure = next(messages, pb.Attendance(failure=failure)).failure
+        finally:
+            with self._changed:
+                self._pulling -= Counter([version])
+                if failure and hello.reader:
+                    self._failures.append((version, f"{hello.reader}: {failure}"[: limits.STRING_LENGTH]))
+                self._changed.notify_all()
+
+    def Settle(self, request: pb.SettleRequest, context: grpc.ServicerContext) -> pb.SettleResponse:
+        self._check(request.worker_id, context)
+        with self._changed:
+            while self._pulling[request.version] and context.is_active():
+                self._changed.wait(1)
+            failures = [failure for version, failure in self._failures if version == request.version]
+            if request.collect:
+                self._failures.clear()
+            return pb.SettleResponse(failures=failures if request.collect else [])

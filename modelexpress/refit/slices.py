@@ -1,0 +1,93 @@
+"""Which part of each tensor that it is given a trainer's rank publishes."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from modelexpress.errors import RefitError
+from modelexpress.refit import boxes
+from modelexpress.refit.boxes import Box
+
+# A tensor that several ranks have is dealt out in blocks of about this size. Smaller ones would only add slices.
+_BLOCK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Slice:
+    """`tensor` is the block that starts at `offset` in a whole tensor of `shape`."""
+
+    tensor: torch.Tensor
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+
+class Holding(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    box: Box
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not hasattr(value, "device_mesh")
+
+
+def own_part(name: str, value: Any, rank: int, world_size: int) -> tuple[Holding, torch.Tensor] | None:
+    if not isinstance(name, str) or not isinstance(value, Slice | torch.Tensor):
+        raise RefitError(f"weights must pair names with tensors, DTensors or Slices, not {name!r} with {type(value)}")
+    if isinstance(value, Slice):
+        return _checked(name, value)
+    if is_whole(value):
+        return _dealt(*_checked(name, Slice(value, [0] * value.ndim, value.shape)), rank, world_size)
+    return _from_dtensor(name, value)
+
+
+def _from_dtensor(name: str, tensor: Any) -> tuple[Holding, torch.Tensor] | None:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, turn, copies = tensor.device_mesh, 0, 1
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            raise RefitError(f"{name} is a partial sum on each rank. Redistribute it to shards or replicas first.")
+        if placement.is_replicate():
+            turn, copies = turn * mesh.size(axis) + coordinate[axis], copies * mesh.size(axis)
+    size, offset = compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
+    local = tensor.detach().to_local()
+    if 0 in size:
+        local, offset = local.new_empty(size), (0,) * tensor.ndim
+    if tuple(local.shape) != tuple(size):
+        raise RefitError(f"{name} has a shard of {list(local.shape)}, not {list(size)}. Pass it as a Slice.")
+    return _dealt(*_checked(name, Slice(local, offset, tensor.shape)), turn, copies)
+
+
+def _checked(name: str, part: Slice) -> tuple[Holding, torch.Tensor]:
+    tensor = part.tensor
+    plain = is_whole(tensor) and not hasattr(tensor, "__tensor_flatten__")
+    if not plain or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        raise RefitError(f"{name} is not a dense tensor with memory of its own. Convert it to the checkpoint's form.")
+    try:
+        shape = boxes.shape_of(boxes.whole(part.shape))
+        box = tuple(range(at, at + length) for at, length in zip(part.offset, tensor.shape, strict=True))
+    except (TypeError, ValueError):
+        raise RefitError(f"{name} needs an offset and a shape of {tensor.ndim} whole numbers each") from None
+    if not boxes.contains(boxes.whole(shape), box):
+        raise RefitError(f"{name}{boxes.text(box)} does not lie within its shape, {list(part.shape)}")
+    return Holding(name, tensor.dtype, shape, box), tensor.detach()
+
+
+def _dealt(holding: Holding, tensor: torch.Tensor, turn: int, copies: int) -> tuple[Holding, torch.Tensor] | None:
+    """Each copy decides alone, and by the name, so that the order of the tensors does not matter."""
+    rows = len(tensor) if tensor.ndim else 1
+    blocks = max(min(copies, rows, tensor.nbytes // _BLOCK_BYTES), 1)
+    block = (turn - zlib.crc32(holding.name.encode())) % copies
+    if block >= blocks:
+        return None
+    if blocks == 1:
+        return holding, tensor
+    mine = slice(rows * block // blocks, rows * (block + 1) // blocks)
+    return holding._replace(box=(holding.box[0][mine], *holding.box[1:])), tensor[mine]

@@ -1,0 +1,138 @@
+"""Host memory for one bundle of a rollout rank's slices, with a part for each trainer rank that supplies it."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from modelexpress.errors import LoadError, RefitError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer.ledger import Receipts
+from modelexpress.peer.node import Node
+from modelexpress.peer.pull import Pull
+from modelexpress.peer.share import Shard, Share
+from modelexpress.peer.source import Worker
+from modelexpress.refit import delta, packing
+from modelexpress.refit.boxes import Box
+from modelexpress.refit.catalog import Catalog
+from modelexpress.refit.names import Stamp
+from modelexpress.refit.packing import Cut
+from modelexpress.weights.digest import DIGEST_BYTES
+from modelexpress.weights.manifest import Manifest
+from modelexpress.weights.memory import host_buffer
+from modelexpress.weights.weights import Weights
+from modelexpress.wire import refit_pb2 as pb
+
+_Offers = Mapping[int, pb.OrderResponse.Offer]  # By the trainer's rank, as all the mappings here.
+
+
+class _Parts:
+    def __init__(self, sizes: Mapping[int, int]) -> None:
+        self.ranks = sorted(sizes)
+        padded = [sizes[rank] + -sizes[rank] % 64 for rank in self.ranks]
+        slots = host_buffer(sum(padded)).split(padded)
+        self.buffers = {rank: slot[: sizes[rank]] for rank, slot in zip(self.ranks, slots, strict=True)}
+        named = {f"the parcel of trainer rank {rank:6}": buffer for rank, buffer in self.buffers.items()}
+        self.weights = Weights(named, {}, apart=True)
+        self.pieces = dict(zip(self.ranks, self.weights.pieces.parts, strict=True))
+
+    def manifest(self, offers: _Offers) -> Manifest:
+        for rank, pieces in self.pieces.items():
+            if len(offers[rank].piece_digests) != DIGEST_BYTES * len(pieces):
+                raise RefitError(f"the parcel of trainer rank {rank} does not fit the order")
+        return Manifest(self.weights.layout.digest, b"".join(offers[r].piece_digests for r in self.ranks), {})
+
+
+class Stage:
+    """Ranks with equal bundles have equal manifests, and so form a swarm."""
+
+    def __init__(self, catalog: Catalog, cuts: Mapping[int, list[Cut]], node: Node) -> None:
+        self._catalog, self._cuts, self._node = catalog, cuts, node
+        self._parts = _Parts({rank: packing.parcel_bytes(catalog.holdings[rank], cuts[rank]) for rank in cuts})
+        wire = {rank: packing.cuts_to_wire(cuts[rank]) for rank in cuts}
+        self._items = {rank: pb.OrderRequest.Item(key=packing.digest(wire[rank]), cuts=wire[rank]) for rank in cuts}
+        self._held: Manifest | None = None
+        self._relays = contextlib.ExitStack()
+        self.nbytes = self._parts.weights.pieces.nbytes
+
+    def blocks(self) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        for rank, cuts in self._cuts.items():
+            holdings = self._catalog.holdings[rank]
+            for (index, box), view in zip(cuts, packing.views(self._parts.buffers[rank], holdings, cuts), strict=True):
+                yield holdings[index].name, box, view
+
+    def orders(self) -> Mapping[int, pb.OrderRequest.Item]:
+        for rank, item in self._items.items():
+            held = self._held
+            item.base = packing.digest(b"".join(held[piece] for piece in self._parts.pieces[rank])) if held else ""
+        return self._items
+
+    def pull(self, stamp: Stamp, answers: Mapping[int, pb.OrderResponse.Item]) -> tuple[Counter[str], int]:
+        """The bytes by source, and how many of them were deltas."""
+        self.withdraw()
+        parts, before, self._held = self._parts, self._held, None
+        wholes = {rank: answer.whole for rank, answer in answers.items()}
+        manifest = parts.manifest(wholes)
+        likely = {piece for piece in range(manifest.count) if before and before[piece] == manifest[piece]}
+        received: Counter[str] = Counter()
+        if deltas := {rank: a.delta for rank, a in answers.items() if 0 < a.delta.bytes <= len(parts.buffers[rank])}:
+            changes = _Parts({rank: offer.bytes for rank, offer in deltas.items()})
+            self._relays.callback(changes.weights.release)
+            with contextlib.suppress(RefitError):  # The whole parcels may yet come.
+                self._fill(stamp, changes, changes.manifest(deltas), deltas, {}, received)
+                for rank, changed in changes.buffers.items():
+                    delta.apply(changed, parts.buffers[rank])
+                    likely.update(parts.pieces[rank])
+        delta_bytes = received.total()
+        # Whatever a delta has left wrong is pulled like any other piece.
+        access = parts.weights.access()
+        in_place = {
+            piece: (manifest[piece], "", "") for piece in likely if access(piece).digest(piece) == manifest[piece]
+        }
+        self._fill(stamp, parts, manifest, wholes, in_place, received)
+        self._held = manifest
+        return received, delta_bytes
+
+    def _fill(
+        self,
+        stamp: Stamp,
+        parts: _Parts,
+        manifest: Manifest,
+        offers: _Offers,
+        receipts: Receipts,
+        received: Counter[str],
+    ) -> None:
+        registry, settings = self._node.registry, self._node.settings
+        identity = SourceIdentity(model_name=stamp.run, revision=stamp.revision)
+        holders = [Worker(offers[r].worker_id, offers[r].endpoint, settings, n) for n, r in enumerate(parts.ranks)]
+        names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
+        failures: dict[str, str] = {}
+        deadline = time.monotonic() + settings.transfer_timeout
+        try:
+            while len(receipts) < manifest.count:
+                pull = Pull(
+                    Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, registry, settings
+                )
+                if relay := pull.run()[1]:
+                    self._relays.callback(relay.withdraw)  # Kept for slower ranks, until the next version.
+                lacking = [offers[r].worker_id for r in parts.ranks if not receipts.keys() >= set(parts.pieces[r])]
+                if lost := [name for name in lacking if name in failures]:
+                    raise RefitError(f"{names[lost[0]]}: {failures[lost[0]]}")
+                # A pull gives up on ranks that are busy with other readers sooner than we do.
+                if lacking and (pull.busy.isdisjoint(lacking) or time.monotonic() > deadline):
+                    raise RefitError(f"{names[lacking[0]]} did not send its pieces in time")
+        except LoadError as error:
+            raise RefitError(str(error)) from None
+        finally:
+            for piece, (_, source, _) in receipts.items():
+                if source:
+                    received[names.get(source, source)] += parts.weights.pieces.size[piece]
+
+    def withdraw(self) -> None:
+        self._relays.close()
+
+    def close(self) -> None:
+        self.withdraw()
+        self._parts.weights.release()

@@ -1,0 +1,11 @@
+from modelexpress.engines.vllm.transfer import (
+    ModelExpressWeightTransferEngine,
+    ModelExpressWeightTransferInitInfo,
+    ModelExpressWeightTransferUpdateInfo,
+)
+
+__all__ = [
+    "ModelExpressWeightTransferEngine",
+    "ModelExpressWeightTransferInitInfo",
+    "ModelExpressWeightTransferUpdateInfo",
+]
