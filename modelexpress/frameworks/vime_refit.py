@@ -1,0 +1,123 @@
+"""vime's weight updater. vime and Ray are imported only once vime calls it."""
+
+import functools
+import secrets
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.vllm.driver import update_vllm
+from modelexpress.errors import ModelExpressError, RefitError
+from modelexpress.refit.trainer import Trainer
+from modelexpress.settings import Settings
+from modelexpress.text import ranges
+
+
+class WeightUpdater:
+    """Every training rank has one, and all make the same calls. Keywords that it does not name go to `Settings`."""
+
+    def __init__(
+        self,
+        args: Namespace,
+        model: Sequence[torch.nn.Module],
+        weights_getter: Callable[[], Mapping[str, torch.Tensor]],
+        *,
+        model_name: str,
+        quantization_config: Mapping[str, Any] | None,
+        run: str = "",
+        deltas: bool = False,
+        optional: str = "",
+        **settings: Any,
+    ) -> None:
+        from vime.backends.megatron_utils.update_weight.hf_weight_iterator_direct import HfWeightIteratorDirect
+
+        self.weight_version = 0  # vime sets it when it resumes, and compares it with the engines'.
+        self._weights, self._deltas, self._optional = weights_getter, deltas, optional
+        self._exporter = HfWeightIteratorDirect(
+            args=args, model=model, model_name=model_name, quantization_config=quantization_config
+        )
+        self._engines: Sequence[Any] = ()
+        self._metrics: dict[str, float] = {}
+        run = _gathered(run or f"vime-{secrets.token_hex(6)}")[0]
+        _together(functools.partial(self._open, run, settings))
+
+    def _open(self, run: str, settings: dict[str, Any]) -> None:
+        self._trainer = Trainer(run, settings=Settings(**settings))
+
+    def connect_rollout_engines(
+        self,
+        rollout_engines: Sequence[Any],
+        rollout_engine_lock: object,
+        engine_gpu_counts: object = None,
+        engine_gpu_offsets: object = None,
+        engine_parallel_configs: object = None,
+    ) -> None:
+        """Engines find their own slices, and no group is formed, so neither their layout nor the lock is needed."""
+        self._engines = tuple(rollout_engines)
+
+    def disconnect_rollout_engines(self) -> None:
+        self._engines = ()
+
+    def update_weights(self) -> None:
+        """A failure on any rank raises RefitError on all of them."""
+        self.weight_version += 1
+        started = time.monotonic()
+        _together(self._publish)
+        published = time.monotonic()
+        _together(self._update_engines)
+        self._metrics = {
+            "perf/mx_publish_time": published - started,
+            "perf/mx_update_engine_weights_time": time.monotonic() - published,
+        }
+
+    def pop_metrics(self) -> dict[str, float]:
+        metrics, self._metrics = self._metrics, {}
+        return metrics
+
+    def close(self) -> None:
+        """vime does not call this. The end of the process does the same."""
+        self._trainer.close()
+
+    @torch.no_grad()
+    def _publish(self) -> None:
+        stream = (pair for chunk in self._exporter.get_hf_weight_chunks(self._weights()) for pair in chunk)
+        try:
+            self._trainer.publish(self.weight_version, stream, base=self._trainer.version if self._deltas else None)
+        finally:
+            for _ in stream:  # After a failure here, the other ranks still wait for us in the export's collectives.
+                pass
+
+    def _update_engines(self) -> None:
+        import ray
+
+        if self._trainer.rank or not self._engines:
+            return
+        timeout = self._trainer.settings.transfer_timeout
+        urls = ray.get([engine.get_url.remote() for engine in self._engines], timeout=timeout)
+        # An engine's further nodes have no URL. Like vime's own updaters, this keeps the requests in flight.
+        update_vllm(self._trainer, [url for url in urls if url], pause="keep", optional=self._optional)
+
+
+def _gathered(text: str) -> list[str]:
+    from vime.utils.distributed_utils import get_gloo_group
+
+    texts = [""] * dist.get_world_size()
+    dist.all_gather_object(texts, text, group=get_gloo_group())
+    return texts
+
+
+def _together(step: Callable[[], None]) -> None:
+    """A rank that left alone would keep the others waiting in vime's next collective."""
+    failure = ""
+    try:
+        attempt(step)
+    except ModelExpressError as error:
+        failure = str(error)
+    failures = _gathered(failure)
+    if first := next(filter(None, failures), ""):
+        raise RefitError(f"training rank {ranges([n for n, text in enumerate(failures) if text == first])}: {first}")
