@@ -8,12 +8,15 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo test test-quick test-official test-sglang lint proto bench clean
+.PHONY: setup demo demo-refit test test-quick test-official test-sglang lint proto bench clean
 
 setup: .venv/.ready
 
 demo: $(DEMO_ENV)/.ready
 	ci/demo.sh $(DEMO_ENV) $(GPUS) $(MODEL) $(ARGS)
+
+demo-refit: setup
+	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo .venv/bin/python -m examples.refit.run
 
 test: test-quick test-official
 	.venv/bin/pytest tests/vllm tests/test_install.py

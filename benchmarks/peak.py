@@ -5,22 +5,23 @@ import threading
 from pathlib import Path
 
 
+def anonymous_bytes():
+    """Pages of a mapped checkpoint would flatter the peer load."""
+    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
 class PeakMemory:
-    """Anonymous memory, sampled each millisecond. Pages of a mapped checkpoint would flatter the peer load."""
+    """Sampled each millisecond."""
 
     def __init__(self):
-        self._start = self._peak = self._now()
+        self._start = self._peak = anonymous_bytes()
         self._done = threading.Event()
         threading.Thread(target=self._sample, daemon=True).start()
 
-    @staticmethod
-    def _now():
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
     def _sample(self):
         while not self._done.wait(0.001):
-            self._peak = max(self._peak, self._now())
+            self._peak = max(self._peak, anonymous_bytes())
 
     def stop(self):
         self._done.set()
-        return max(self._peak, self._now()) - self._start
+        return max(self._peak, anonymous_bytes()) - self._start

@@ -116,6 +116,17 @@ def new_peer(stack):
     return lambda **settings: stack.enter_context(mx.Peer(mx.Settings(**settings)))
 
 
+@pytest.fixture
+def trainers(registry, stack):
+    """The ranks of one trainer, in this process."""
+    import modelexpress as mx
+    from tests.refit.parties import Trainers
+
+    return lambda count, run="run", **settings: Trainers(
+        stack.enter_context(mx.Trainer(run, rank, count, mx.Settings(**settings))) for rank in range(count)
+    )
+
+
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch, request):
     if not any(map(request.node.get_closest_marker, [*ENGINES, "install"])):

@@ -24,7 +24,7 @@ class Replica:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, api_key: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
         self._log = log
         self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -45,7 +45,7 @@ class Replica:
         while self._process.poll() is None and time.monotonic() < deadline:
             tick()
             with contextlib.suppress(OSError):
-                self._opener.open(f"{self._url}/health", timeout=5).close()
+                self._opener.open(f"{self.url}/health", timeout=5).close()
                 return
             time.sleep(0.5)
         ended = self._process.returncode is not None
@@ -53,7 +53,7 @@ class Replica:
 
     def request(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + path, data, {**self._headers, **(headers or {})})
+        request = urllib.request.Request(self.url + path, data, {**self._headers, **(headers or {})})
         try:
             with self._opener.open(request, timeout=600) as response:
                 return json.load(response)

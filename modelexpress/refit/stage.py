@@ -12,7 +12,7 @@ from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.ledger import Receipts
 from modelexpress.peer.node import Node
 from modelexpress.peer.pull import Pull
-from modelexpress.peer.share import Shard, Share
+from modelexpress.peer.share import Shard
 from modelexpress.peer.source import Worker
 from modelexpress.refit import delta, packing
 from modelexpress.refit.boxes import Box

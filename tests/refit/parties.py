@@ -89,6 +89,12 @@ class Rollout:
         self.node.close()
 
 
+class Trainers(list):
+    def publish(self, version, weights, **options):
+        for trainer in self:
+            trainer.publish(version, rows_of(weights, trainer.rank, trainer.world_size), **options)
+
+
 class TrainerRank:
     def __init__(self, rank, world_size, **settings):
         self.trainer = mx.Trainer("run", rank, world_size, mx.Settings(**settings))

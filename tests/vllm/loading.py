@@ -1,5 +1,6 @@
 """A rank that loads models through vLLM's real loader interface, and has no engine around it."""
 
+import contextlib
 import os
 import types
 
@@ -25,12 +26,15 @@ class DeviceWorker(Worker):
         self.model_runner = types.SimpleNamespace(
             model=model,
             get_model=lambda: model,
+            reset_lora_state=lambda: None,
+            on_target_weights_replaced=lambda: None,
             reload_weights=lambda weights_iterator=None, weights_path=None, is_checkpoint_format=True: reload_weights(
                 config, model, weights_iterator, weights_path, is_checkpoint_format
             ),
         )
         self._sleep_saved_parameters, self._sleep_saved_buffers, self._sleep_saved_draft_buffers = {}, {}, {}
-        self._kv_cache_reclaimable = False
+        self._kv_cache_reclaimable = self._weight_update_active = False
+        self._incomplete_weight_updates, self._weight_update_kv_cache_loan = set(), contextlib.ExitStack()
         self._on_suspend, self._saved = on_suspend, []
 
     @property

@@ -26,6 +26,13 @@ def name_groups_by_replica():
     _CPUSHMDistributed.make_group_name = staticmethod(name)
 
 
+def reduce_like_a_server():
+    """`vllm serve` sums tensor-parallel ranks in shared memory, which rounds otherwise than gloo."""
+    _CPUSHMDistributed.make_group_name = staticmethod(
+        lambda group: f"test-{os.environ['MASTER_PORT']}-{group.unique_name[:2]}"
+    )
+
+
 class Recording:
     def record_log(self):
         from modelexpress import configure_vllm_logging

@@ -76,15 +76,6 @@ class HeldPacking:
         self._unpackers.clear()
 
 
-def repack_tied_heads(model: nn.Module) -> None:
-    """A reload skips a head that is tied to the embeddings, which would keep its packed copy of the old ones."""
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-    for layer in model.modules():
-        if isinstance(layer, ParallelLMHead) and "cpu_linear" in vars(layer) and layer.weight.numel():
-            layer.quant_method.process_weights_after_loading(layer)
-
-
 def refuse_opaque(weights: Weights) -> None:
     """A kernel that packed by some other route would keep its placeholder values through a pull."""
     for name, kind in weights.layout.facts.items():

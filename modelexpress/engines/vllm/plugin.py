@@ -1,5 +1,6 @@
 """What vLLM runs in each of its processes. It stays light: most of them never load a model."""
 
+import contextlib
 import logging
 import os
 from typing import Any
@@ -12,9 +13,11 @@ _RAY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
 def register() -> None:
-    from vllm.model_executor.model_loader import ModelExpressModelLoader, register_model_loader
+    # An RL framework may pin a release that is older than our load format, and needs none.
+    with contextlib.suppress(ImportError):
+        from vllm.model_executor.model_loader import ModelExpressModelLoader, register_model_loader
 
-    register_model_loader("mx")(ModelExpressModelLoader)
+        register_model_loader("mx")(ModelExpressModelLoader)
     _pass_settings_through_ray()
     if os.environ.get("MX_RUN", "").strip():
         _report_joined_version()

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from modelexpress.engines.vllm.cpu import repack_tied_heads
+from modelexpress.engines.vllm.cpu_reload import repacking
 from modelexpress.errors import RefitError
 from modelexpress.refit.deferred import written
 from modelexpress.refit.receiver import Receiver, Tensors
@@ -110,7 +110,8 @@ def _is_filled(model: nn.Module, path: str, twin: torch.Tensor, writes: _Writes)
 def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors) -> None:
     """Every tensor keeps its address. After a failure the model holds a mixture, and can be reloaded again."""
     has_modes = hasattr(reload, "start_reload")  # From 0.35.
-    with torch.no_grad(), set_default_torch_dtype(model_config.dtype):
+    completing = repacking(model) if device.type == "cpu" else contextlib.nullcontext()
+    with torch.no_grad(), set_default_torch_dtype(model_config.dtype), completing:
         try:
             reload.start_reload(model) if has_modes else reload.initialize_layerwise_reload(model)
             model.load_weights(iter(tensors))
@@ -121,7 +122,6 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
         except BaseException:
             _abandon(model)
             raise
-        repack_tied_heads(model)
 
 
 def _abandon(model: nn.Module) -> None:

@@ -15,7 +15,9 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.vllm import reload
+from modelexpress.engines.vllm.cpu_reload import refuse_int8
 from modelexpress.engines.vllm.failures import WorkerFailures
+from modelexpress.engines.vllm.fields import PARALLEL_MOVES_WEIGHTS
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.versions import Versions
 from modelexpress.errors import ModelExpressError, RefitError, SettingsError
@@ -96,11 +98,18 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
                     if wait(earlier, Settings().transfer_timeout).not_done:
                         raise RefitError("an earlier pull has not ended")
                     found = planned = receiver.run.find(name)
-                    attempt(lambda: reload.plan(receiver, planned, self.model, self._optional))
+                    attempt(lambda: self._plan(receiver, planned))
                 return DaemonExecutor().submit(pull, attendance.pop_all())
         except ModelExpressError as error:
             log.warning("%s", error)
             return DaemonExecutor().submit(_raise_after, earlier, error)
+
+    def _plan(self, receiver: Receiver, version: Version) -> None:
+        if moving := [name for name in PARALLEL_MOVES_WEIGHTS.split() if getattr(self.parallel_config, name)]:
+            raise RefitError(f"{moving[0]} moves experts while serving, and a reload would fill their first slots")
+        if self.device.type == "cpu" and self.model_config.quantization and not receiver.is_planned():
+            refuse_int8(self.model)
+        reload.plan(receiver, version, self.model, self._optional)
 
     def start_weight_update(self) -> None:
         """Nothing changes before every rank has pulled."""

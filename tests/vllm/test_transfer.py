@@ -1,0 +1,53 @@
+"""The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
+
+import pytest
+from vllm.config import WeightTransferConfig
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+from tests.vllm.loading import Loading, listed
+from tests.vllm.training import failure_of_update, prefetch, publish, refit
+
+pytestmark = [pytest.mark.vllm, pytest.mark.refit]
+
+FLAGS = ['--weight-transfer-config={"backend": "modelexpress"}']
+
+
+def add_back_end(rank):
+    config = WeightTransferConfig(backend="modelexpress")
+    rank.worker.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
+        config, rank.config, rank.worker.device, rank.model
+    )
+
+
+def is_incomplete(rank):
+    return bool(rank.worker._incomplete_weight_updates)
+
+
+@pytest.mark.parametrize(("mode", "storage"), [("layerwise", "auto"), ("auto", "dummy")])
+def test_an_update_a_failed_one_and_a_new_replica(mode, storage, checkpoint, trainers, start):
+    environment = {"VLLM_RELOAD_MODE": mode, "MX_STALL_TIMEOUT": "0.5"}
+    plain = start(checkpoint("dense", 2), Loading, wait=False, load_format="auto")
+    replica = start(checkpoint("dense"), Loading, flags=FLAGS, env={**environment, "MX_STORAGE_FORMAT": storage})
+    replica.run(add_back_end)
+    publish(trainers(2), 1, checkpoint("dense", 2))
+    refit(replica, 1)
+    assert replica.outputs() == plain.outputs()
+
+    shared = set(listed())
+    assert "the weights are unchanged" in replica.run(failure_of_update, 2)[0]
+    assert set(listed()) == shared and replica.run(is_incomplete) == [False]
+    joiner = start(checkpoint("dense"), Loading, flags=FLAGS, env={**environment, "MX_RUN": "run"})
+    assert "origin=peer" in joiner.load_lines()[0][0] and joiner.outputs() == plain.outputs()
+
+
+def balance_experts(rank):
+    rank.config.parallel_config.enable_eplb = True  # A CPU config refuses it.
+
+
+def test_moving_experts_are_refused(checkpoint, trainers, start):
+    replica = start(checkpoint("dense"), Loading, flags=FLAGS)
+    replica.run(add_back_end)
+    replica.run(balance_experts)
+    publish(trainers(1), 1, checkpoint("dense"))
+    replica.run(prefetch, 1)
+    assert "enable_eplb moves experts" in replica.run(failure_of_update, 1)[0]
