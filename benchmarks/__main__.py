@@ -6,7 +6,18 @@ import sys
 import tests.conftest  # noqa: F401  Keeps NIXL and vLLM on loopback.
 from tests.processes import CONTEXT
 
-NAMES = ["links", "single", "scaling", "faults", "registry", "memory", "simulated", "refit", "refit_memory"]
+NAMES = [
+    "links",
+    "single",
+    "scaling",
+    "faults",
+    "registry",
+    "memory",
+    "simulated",
+    "refit",
+    "refit_memory",
+    "first_token",
+]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or NAMES

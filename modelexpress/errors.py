@@ -65,6 +65,10 @@ class LoadError(ModelExpressError):
     """The weights could not be loaded from peers."""
 
 
+class CacheError(ModelExpressError):
+    """Compile caches cannot be shared or installed. The engine compiles as usual."""
+
+
 class RefitError(ModelExpressError):
     """A version could not be published, pulled or installed."""
 

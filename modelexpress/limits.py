@@ -11,6 +11,8 @@ RECORDS = 100_000
 PIECES = 1_000_000
 TENSORS = 1_000_000
 SCALARS = 250_000
+CACHE_BYTES = 4 << 30
+CACHE_FILES = 200_000
 
 
 def check(what: str, size: int, most: int, error: type[ModelExpressError] = LimitError) -> None:

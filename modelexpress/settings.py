@@ -85,6 +85,7 @@ class Settings(StorageSettings):
     auth_token_path: str = ""
     tls_dir: str = ""
     tls_mutual: Annotated[bool, _Lower] = False
+    artifact_transfer: Annotated[bool, _Lower] = False
     transport: Annotated[Literal["auto", "nixl", "tcp"], _Lower] = "auto"
     nixl_backend: Annotated[Literal["UCX", "LIBFABRIC"], _Upper] = "UCX"
     worker_host: str = ""

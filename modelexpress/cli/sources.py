@@ -11,6 +11,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import expected_ranks
+from modelexpress.refit.names import Stamp
 from modelexpress.registry import catalog, labels
 from modelexpress.registry.client import Connection, for_commands
 from modelexpress.settings import Settings
@@ -18,6 +19,7 @@ from modelexpress.text import plain, ranges, table
 from modelexpress.wire import swarm_pb2
 
 _WATCH_SECONDS = 1
+_CACHES = (pb.MX_SOURCE_TYPE_TORCH_COMPILE_CACHE, pb.MX_SOURCE_TYPE_TRITON_CACHE)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 Json = dict[str, Any]
@@ -64,7 +66,8 @@ def _describe(
     for pull in sorted(pulls, key=lambda pull: pull.worker_id):
         reader = {"worker_id": pull.worker_id, "progress": round(pull.progress, 3), "upstreams": sorted(pull.upstreams)}
         shards[pull.rank]["readers"].append(reader)
-    copies = {rank: len(shards[rank]["workers"]) if rank in shards else 0 for rank in expected_ranks(identity)}
+    ranks = [0] if identity.mx_source_type in _CACHES else expected_ranks(identity)
+    copies = {rank: len(shards[rank]["workers"]) if rank in shards else 0 for rank in ranks}
     return {
         "mx_source_id": source_id,
         "model_name": identity.model_name,
@@ -81,9 +84,15 @@ def _lines(survey: Json, registry: Connection) -> Iterable[str]:
     for source in survey.get("sources", ()):
         sizes = (source["identity"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "expert"))
         layout = "tp {}, pp {}, ep {}".format(*sizes)
-        yield plain(
-            f"{source['model_name']}  {source['mx_source_id']}  {layout}  {source['replicas']} whole replica(s)"
-        )
+        title = f"{source['model_name']}  {source['mx_source_id']}"
+        if source["identity"]["mx_source_type"] in _CACHES:
+            yield plain(
+                f"{title}  compile caches on {sum(len(shard['workers']) for shard in source['shards'])} host(s)"
+            )
+            yield ""
+            continue
+        version = f"  {stamp}" if (stamp := Stamp.of(source["identity"]["revision"])) else ""
+        yield plain(f"{title}  {layout}  {source['replicas']} whole replica(s){version}")
         rows: list[Sequence[object]] = [("rank", "copies", "from storage", "readers", "")]
         reasons: defaultdict[str, list[str]] = defaultdict(list)
         for shard in source["shards"]:

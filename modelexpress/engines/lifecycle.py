@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.caches import caches
 from modelexpress.errors import ModelExpressError
 from modelexpress.peer.node import Node
 from modelexpress.peer.share import Share
@@ -90,6 +91,11 @@ def withdraw(arguments: Arguments) -> None:
 
 def check(after: str) -> _Hook:
     return lambda arguments: lifecycle.check(after)
+
+
+def after_warm_up(arguments: Arguments) -> None:
+    lifecycle.check("warm-up")
+    caches.warmed_up()
 
 
 def install(owner: type, hooks: Hooks) -> None:

@@ -1,8 +1,10 @@
 """Finds the live sources of one shard."""
 
+import functools
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
@@ -97,7 +99,8 @@ class Finder:
         return sorted(turns, key=turns.__getitem__)
 
     def _ask(self, worker_ids: list[str]) -> list[Source]:
-        asked = {DaemonExecutor().submit(self._reach, worker_id): worker_id for worker_id in worker_ids}
+        ask = functools.partial(reach, self._registry, self._identity, self._rank, settings=self._settings)
+        asked = {DaemonExecutor().submit(ask, worker_id): worker_id for worker_id in worker_ids}
         sources: list[Source] = []
         deadline: float | None = None
         while asked:
@@ -115,11 +118,22 @@ class Finder:
                     self.failures[worker_id] = str(error)
         return sources
 
-    def _reach(self, worker_id: str) -> Source:
-        source_id = self._identity.mx_source_id
-        record = self._registry.call("GetMetadata", pb.GetMetadataRequest(mx_source_id=source_id, worker_id=worker_id))
-        source = Source(worker_id, record.worker.worker_grpc_endpoint, self._settings)
-        # The registry is only a directory: the source's own word decides.
-        if (source.description.mx_source_id, source.description.rank) != (source_id, self._rank):
-            raise SourceError("it holds another shard than its record says")
-        return source
+
+def reach(
+    registry: Connection,
+    identity: SourceIdentity,
+    rank: int,
+    worker_id: str,
+    settings: Settings,
+    admits: Callable[[str], bool] = bool,
+) -> Source:
+    """`admits` is asked about the source's endpoint first."""
+    source_id = identity.mx_source_id
+    record = registry.call("GetMetadata", pb.GetMetadataRequest(mx_source_id=source_id, worker_id=worker_id))
+    if (endpoint := record.worker.worker_grpc_endpoint) and not admits(endpoint):
+        raise SourceError("it is on another host, which needs a token")
+    source = Source(worker_id, endpoint, settings)
+    # The registry is only a directory: the source's own word decides.
+    if (source.description.mx_source_id, source.description.rank) != (source_id, rank):
+        raise SourceError("it holds another shard than its record says")
+    return source

@@ -6,7 +6,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
 from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError
@@ -44,14 +44,15 @@ class Pull:
         failures: dict[str, str],
         registry: Connection,
         settings: Settings,
+        admits: Callable[[str], bool] = bool,
     ) -> None:
         """`known` are whole copies, for when the registry assigns none, or the holders of parts, of which it knows
-        nothing. `receipts` and `failures` outlive us."""
+        nothing. `receipts` and `failures` outlive us. `admits` is asked about each assigned endpoint."""
         self._shard, self._failures = shard, failures
         self._known = [worker for worker in known if worker.part is None]
         self._holders = [worker for worker in known if worker.part is not None]
         random.Random().shuffle(self._holders)
-        self._registry, self._settings = registry, settings
+        self._registry, self._settings, self._admits = registry, settings, admits
         self._ledger = Ledger(shard.weights, shard.manifest, receipts)
         self._dialer = Dialer(shard.weights, settings)
         self._lock = threading.Lock()
@@ -147,6 +148,8 @@ class Pull:
         except RegistryError:
             answer = swarm_pb2.SyncResponse()
         workers = [Worker(upstream.worker_id, upstream.endpoint, self._settings) for upstream in answer.upstreams]
+        with self._lock:
+            self._failures |= {w.worker_id: "it is not admitted" for w in workers if not self._admits(w.endpoint)}
         known = {worker.worker_id for worker in self._known}
         self._has_relays |= any(worker.worker_id not in known for worker in workers)
         # The registry may be down, may have restarted, or may have no swarm service.

@@ -45,6 +45,7 @@ class Shard:
     weights: Weights
     manifest: Manifest
     hints: Mapping[str, str] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)  # More labels for its record.
     worker_id: str = field(default_factory=new_name)
 
     def __str__(self) -> str:
@@ -165,6 +166,7 @@ class _Offer:
         member.endpoint, member.state = self.listen(), member.COMPLETE
         summary = self._description.summary
         notes = {
+            **shard.notes,
             labels.MANIFEST: shard.manifest.id,
             labels.ORIGIN: summary.origin,
             labels.REASON: summary.reason[:_LONGEST_REASON],

@@ -67,6 +67,11 @@ def written(func: Any, args: _Arguments, kwargs: Mapping[str, Any]) -> list[torc
     return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
 
 
+def origins(args: _Arguments) -> list[str]:
+    """The checkpoint's tensors that an operation reads directly."""
+    return [leaf._origin for leaf in tree_leaves(args) if isinstance(leaf, Deferred) and leaf._origin]
+
+
 def footprint(shape: tuple[int, ...], view: torch.Tensor) -> tuple[Box, tuple[int, ...], int]:
     return boxes.footprint(shape, view.shape, view.stride(), int(view.storage_offset()))
 
@@ -135,7 +140,7 @@ class Replay:
             into[boxes.within(common, box)].copy_(block[boxes.within(common, held)])
         return into
 
-    def _read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, box: Box) -> torch.Tensor:
         return self._fill(torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device="cpu"), name, box)
 
     def value(self, tensor: Deferred) -> torch.Tensor:
@@ -145,14 +150,14 @@ class Replay:
         if name in self._edited:
             return self._edited[name].as_strided(meta.shape, meta.stride(), meta.storage_offset())
         box, stride, offset = footprint(self._forms[name].shape, meta)
-        return self._read(name, box).as_strided(meta.shape, stride, offset)
+        return self.read(name, box).as_strided(meta.shape, stride, offset)
 
     def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         if func is torch.ops.aten.copy_.default and self._copy(*args[:2]):
             return args[0]
         changed = written(func, args, kwargs)
         for name in {str(t._origin) for t in changed if isinstance(t, Deferred) and t.numel()} - self._edited.keys():
-            self._edited[name] = self._read(name, boxes.whole(self._forms[name].shape))
+            self._edited[name] = self.read(name, boxes.whole(self._forms[name].shape))
         args, kwargs = tree_map_only(Deferred, self.value, (args, kwargs))
         result = func(*args, **kwargs)
         return changed[0] if changed and func._schema.returns else result

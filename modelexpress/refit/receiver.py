@@ -100,6 +100,16 @@ class Receiver:
         with contextlib.closing(replay):
             yield replay.tensors
 
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether what we have pulled of two tensors is the same."""
+        if (self._forms[first], self._needs[first]) != (self._forms[second], self._needs[second]):
+            return False
+        replay = Replay(self._forms, self._blocks, lambda name: False)
+        return all(torch.equal(replay.read(first, box), replay.read(second, box)) for box in self._needs[first])
+
+    def forget_plan(self) -> None:
+        self._forms, self.staged = {}, None
+
     def _lay_out(self, catalog: Catalog) -> None:
         """Slices are bundled by who else is likely to need them: the same experts, the same slices, or everyone."""
         self._free()

@@ -3,3 +3,4 @@
 MANIFEST = "modelexpress.manifest"
 ORIGIN = "modelexpress.origin"
 REASON = "modelexpress.reason"
+SLOTS = "modelexpress.slots"

@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -33,16 +34,23 @@ def discover(
         return _from_mapping(model)
 
 
-def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, layout: Layout, places: Set[Place]) -> Weights:
+class FirstLoad(NamedTuple):
+    layout: Layout
+    places: frozenset[Place]  # Of its scalars.
+    constants: Mapping[str, torch.Tensor]  # Tensors that owe nothing to the weights, and that serving may convert.
+
+
+def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstLoad) -> Weights:
     """The weights of a model that has been serving and was then reloaded, less what serving has added, which no
-    newly built model has. `layout` and the `places` of its scalars are from its first load."""
+    newly built model has."""
+    layout, places, constants = first
     with _collector_paused():
         survey = Survey(model, scope)
         scalars = Scalars(survey, baseline, _address_test(survey))
     scalars.copied = {place: v for place, v in scalars.copied.items() if place in places or type(v) is float}
     now = {**scalars.facts, **survey.classes}
     facts = {key: now.get(key, before) for key, before in layout.facts.items()}
-    tensors = {name: survey.tensors[name] for name in layout.names if name in survey.tensors}
+    tensors = {name: survey.tensors[name] for name in layout.names if name in survey.tensors} | dict(constants)
     weights = Weights(tensors, facts, scalars, frozenset(tensors.keys() - survey.checkpointed))
     if weights.layout.digest != layout.digest:
         raise WeightsError(f"it differs from a newly built model: {weights.layout.first_difference(layout)}")

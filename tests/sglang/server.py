@@ -44,14 +44,14 @@ def _free_ports():
 
 
 class Server:
-    def __init__(self, model, flags, log, fork=True):
+    def __init__(self, model, flags, log, fork=True, env=None):
         port, self._log = _free_ports(), log
         self._url = f"http://127.0.0.1:{port}"
         local = ["--host", "127.0.0.1", "--port", port, "--nccl-port", port + 1, "--skip-server-warmup"]
         local += ["--admin-api-key", "test", "--dist-init-addr", f"127.0.0.1:{port + 2}"]
         arguments = list(map(str, ["--model-path", model, *SMALL, "--disable-radix-cache", *local, *flags]))
         log.touch()
-        environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
+        environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": "0|0", **(env or {})}
         self._process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork))
         self._process.start()
 

@@ -72,3 +72,24 @@ def test_a_source_withdraws_for_a_release_and_for_good_for_an_update(checkpoint,
     for path, body, expected in steps:
         source.post(path, **body)
         assert listed(registry) == expected, (path, body)
+
+
+@pytest.mark.compile_cache
+def test_a_server_shares_its_caches_once_it_has_warmed_up(checkpoint, registry, serve, tmp_path):
+    """SGLang compiles nothing on a CPU, so the entries are made up, in the folders that it chooses."""
+    entries = ["deep_gemm/cache/kernel.1/kernel.cubin", "flashinfer/autotune/0.7/sm90/key/rank.json"]
+    for entry in entries:
+        (path := tmp_path / "source" / entry).parent.mkdir(parents=True)
+        path.write_text(entry)
+
+    def host(name, *flags):
+        folders = {"SGLANG_CACHE_DIR": "", "SGLANG_DG_CACHE_DIR": "deep_gemm", "TRITON_CACHE_DIR": "triton"}
+        folders |= {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TILELANG_CACHE_DIR": "tilelang", "HOME": "home"}
+        environment = {variable: str(tmp_path / name / folder) for variable, folder in folders.items()}
+        server = serve(checkpoint("dense"), *PEERS, *flags, env={**environment, "MX_ARTIFACT_TRANSFER": "1"})
+        return server, [entry for entry in entries if (tmp_path / name / entry).is_file()]
+
+    source, _ = host("source")
+    wait_until(lambda: source.log.count("caches shared") == 2)
+    assert host("target")[1] == entries
+    assert host("other", "--torch-compile-max-bs", 3)[1] == entries[:1]

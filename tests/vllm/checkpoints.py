@@ -78,6 +78,7 @@ KINDS = {
     "moe": ("Qwen3MoeConfig", {**MOE, "head_dim": 64, "num_experts": EXPERTS}, None),
     # With the fields of DeepSeek's own configs that SGLang reads, and the only RoPE that it has for MLA on a CPU.
     "mla-yarn": ("DeepseekV2Config", {**MOE, **MLA, **GROUPED, **YARN, **ROUTING, "first_k_dense_replace": 1}, None),
+    "gpt-oss": ("GptOssConfig", {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}, None),
     "mla": ("DeepseekV2Config", {**MOE, **MLA, **GROUPED, "first_k_dense_replace": 1}, None),
 }
 

@@ -62,9 +62,8 @@ class Rank(Recording):
         if before:
             before()
         options = {"load_format": "modelexpress", "max_model_len": 128, "max_num_batched_tokens": 256, **options}
-        self.llm = LLM(
-            str(model), enforce_eager=True, enable_prefix_caching=False, kv_cache_memory_bytes=8 << 20, **options
-        )
+        options = {"enforce_eager": True, "enable_prefix_caching": False, "kv_cache_memory_bytes": 8 << 20, **options}
+        self.llm = LLM(str(model), **options)
         self.worker = self.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
         if "pipeline_parallel_size" in options:
             # The CPU worker skips this in eager mode, and a later stage then has no input buffers.

@@ -217,6 +217,11 @@ def test_ray_workers_get_our_settings_but_not_our_host(monkeypatch):
     register()
     assert get_env_vars_to_copy() & {"MX_SERVER_ADDRESS", "MX_WORKER_HOST", "THEIRS"} == {"MX_SERVER_ADDRESS", "THEIRS"}
 
+    listed = os.environ["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"]
+    monkeypatch.setenv("MX_TOPOLOGY", "rack=1")
+    register()
+    assert os.environ["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"] == listed  # It is part of vLLM's compile key.
+
 
 @pytest.mark.generates
 @pytest.mark.parametrize("through", ["model", "MX_MODEL_URI"])

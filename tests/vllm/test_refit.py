@@ -17,7 +17,16 @@ from tests.refit.parties import TrainerRank
 from tests.vllm.loading import listed
 from tests.vllm.ranks import reduce_like_a_server
 from tests.vllm.test_generation import TP2_EP, origins
-from tests.vllm.training import REFIT, failure_of_update, prefetch, publish, refit, sabotage, update
+from tests.vllm.training import (
+    REFIT,
+    failure_of_prefetch,
+    failure_of_update,
+    prefetch,
+    publish,
+    refit,
+    sabotage,
+    update,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
 
@@ -41,7 +50,7 @@ def addresses(rank):
     return {name: tensor.data_ptr() for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
 
 
-@pytest.mark.parametrize("kind", ["tied", "mla"])
+@pytest.mark.parametrize("kind", ["tied", "mla", "gpt-oss"])
 def test_packed_and_derived_tensors_are_redone_in_place_and_shared(kind, checkpoint, trainers, start, expected):
     replica = start(checkpoint(kind), **REFIT)
     first, places, old_id, group = replica.answers(), replica.run(addresses), listed(), trainers(2)
@@ -108,7 +117,7 @@ def test_the_old_version_serves_during_a_pull_and_after_it_fails(checkpoint, reg
 
 
 def is_pulling(rank):
-    return not rank.worker.weight_transfer_engine._ahead[1].done()
+    return not rank.worker.weight_transfer_engine._follower._last.done()
 
 
 def publish_on(rank, version, folder):
@@ -156,16 +165,37 @@ def test_a_version_that_lacks_a_tensor_is_refused(checkpoint, trainers, start):
         publish(group, version, checkpoint("moe", 2), leave_out=[f"model.layers.{lacking}.weight"])
         assert re.search(f"unchanged: .* does not fill [^ ]*{parameter}", replica.run(failure_of_update, version)[0])
         assert replica.answers() == before
-    replica.run(functools.partial(prefetch, optional="layernorm"), 2)
+    with pytest.raises(mx.RefitError, match="does not fill"):
+        group[0].wait()
+    replica.run(functools.partial(prefetch, optional="layernorm|w2_weight"), 2)
     replica.run(update, 2)
-    assert replica.answers() != before
+    assert replica.answers() != before and not mx_sources("moe")
+
+    # A layer cannot keep one parameter while it gets another.
+    publish(
+        group, 3, checkpoint("moe"), leave_out=[f"model.layers.0.mlp.experts.{n}.down_proj.weight" for n in range(8)]
+    )
+    replica.run(functools.partial(prefetch, optional="layernorm|w2_weight"), 3)
+    with pytest.raises(mx.RefitError, match="other tensors than the last"):
+        group[0].wait()
+    assert re.search("unchanged: .* does not fill [^ ]*w2_weight", replica.run(failure_of_update, 3)[0])
 
 
 def test_int8_is_refused_on_the_cpu(checkpoint, trainers, start):
     replica = start(checkpoint("int8"), **REFIT)
     publish(trainers(1), 1, checkpoint("int8", 2))
+    assert "vLLM cannot reload its CPU kernel" in replica.run(failure_of_prefetch, 1)[0]
+
+
+def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, trainers, start):
+    replica, group = start(checkpoint("stored-twice"), **REFIT), trainers(1)
+    before = replica.answers()
+    publish(group, 1, checkpoint("falsely-tied", 2))
     replica.run(prefetch, 1)
-    assert re.search("unchanged: vLLM cannot reload its CPU kernel", replica.run(failure_of_update, 1)[0])
+    assert re.search("unchanged: lm_head.weight and .* differ", replica.run(failure_of_update, 1)[0])
+    publish(group, 2, checkpoint("stored-twice", 2))
+    refit(replica, 2)
+    assert replica.answers() != before
 
 
 def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers, start, expected):

@@ -5,7 +5,7 @@ from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
 from tests.vllm.loading import Loading, listed
-from tests.vllm.training import failure_of_update, prefetch, publish, refit
+from tests.vllm.training import failure_of_prefetch, failure_of_update, publish, refit
 
 pytestmark = [pytest.mark.vllm, pytest.mark.refit]
 
@@ -49,5 +49,4 @@ def test_moving_experts_are_refused(checkpoint, trainers, start):
     replica.run(add_back_end)
     replica.run(balance_experts)
     publish(trainers(1), 1, checkpoint("dense"))
-    replica.run(prefetch, 1)
-    assert "enable_eplb moves experts" in replica.run(failure_of_update, 1)[0]
+    assert "enable_eplb moves experts" in replica.run(failure_of_prefetch, 1)[0]

@@ -23,9 +23,13 @@ def update(rank, version):
     rank.worker.finish_weight_update()
 
 
-def failure_of_update(rank, version):
+def failure_of_prefetch(rank, version):
+    return failure_of_update(rank, version, prefetch)
+
+
+def failure_of_update(rank, version, step=update):
     try:
-        update(rank, version)
+        step(rank, version)
     except Exception as error:  # noqa: BLE001
         return str(error)
 

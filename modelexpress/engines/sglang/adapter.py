@@ -12,7 +12,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.caches import caches
 from modelexpress.engines.models import empty_parameters, reclaim
+from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
@@ -51,6 +53,13 @@ class SglangAdapter:
 
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)
+
+    def install_caches(self) -> None:
+        if not self._model_config.is_draft_model:
+            caches.install(
+                lambda: _settings(self._load_config),
+                lambda: describe(self._storage.model_name, self._model_config, self._device),
+            )
 
     def identify(self) -> tuple[Node, SourceIdentity, int]:
         self.node = shared_node(_settings(self._load_config))

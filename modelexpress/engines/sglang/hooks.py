@@ -1,6 +1,6 @@
 """SGLang tells a loader nothing after the load, so its scheduler's methods are wrapped."""
 
-from modelexpress.engines.lifecycle import Arguments, Hooks, check, install, lifecycle, withdraw
+from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
 
 
 def _before_release(arguments: Arguments) -> None:
@@ -37,4 +37,4 @@ def install_hooks() -> None:
     from sglang.srt.managers.scheduler import Scheduler, SchedulerWeightUpdaterManager
 
     install(SchedulerWeightUpdaterManager, UPDATER_HOOKS)
-    install(Scheduler, {"run_event_loop": (check("warm-up"), None)})
+    install(Scheduler, {"run_event_loop": (after_warm_up, None)})

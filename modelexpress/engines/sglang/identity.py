@@ -78,6 +78,10 @@ def unclassified(path: str, effects: fields.Effects) -> set[str]:
     return _defaults(path).keys() - {name.rstrip("!") for names in effects for name in str(names).split()}
 
 
+def changed_settings(path: str) -> Iterator[tuple[str, object]]:
+    return _changed(path, " ".join(_defaults(path)))
+
+
 def _changed(path: str, names: str) -> Iterator[tuple[str, object]]:
     """Leaves out values that equal SGLang's declared default. Its version is in the id, so no meaning is lost."""
     first, *rest = path.split(".")

@@ -27,6 +27,7 @@ class MxModelLoader:
         except ImportError as error:
             raise SettingsError(f"this release of SGLang is not supported ({error}). Use 1.0 or 0.5.23.") from None
         adapter = SglangAdapter(self.load_config, model, model_config, device_config)
+        adapter.install_caches()
         load = Load(adapter)
         load.run()
         if load.share:

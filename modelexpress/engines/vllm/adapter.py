@@ -1,7 +1,7 @@
 """Builds, loads and describes one vLLM model, as the target of a `peer.load.Load`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,9 +22,8 @@ from modelexpress.errors import LoadError, ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node, shared_node
 from modelexpress.settings import Settings
-from modelexpress.weights.discover import discover, rediscover
-from modelexpress.weights.layout import Layout
-from modelexpress.weights.scalars import Baseline, Place
+from modelexpress.weights.discover import FirstLoad, discover, rediscover
+from modelexpress.weights.scalars import Baseline
 from modelexpress.weights.survey import Survey
 from modelexpress.weights.weights import Weights
 
@@ -114,8 +113,8 @@ class VllmAdapter(Ranks):
         refuse_opaque(weights)
         return weights
 
-    def rediscover(self, layout: Layout, places: Set[Place]) -> Weights:
-        return rediscover(self._built, SCOPE, self._examined, layout, places)
+    def rediscover(self, first: FirstLoad) -> Weights:
+        return rediscover(self._built, SCOPE, self._examined, first)
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ def update_vllm(
     try:
         trainer.wait()
     except RefitError as error:
-        failures.append(str(error))
+        failures = failures or [str(error)]
     if failures:
         raise RefitError(f"no server has changed its weights. {'; '.join(failures)}")
     if failures := _on_all(servers, lambda server: server.install(str(version), pause)):

@@ -1,11 +1,15 @@
 """Keeps a vLLM worker sound after an update has failed."""
 
 import functools
+import logging
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from modelexpress.engines.vllm.ranks import LOST_RANK
 from modelexpress.errors import ModelExpressError, RefitError
+
+log = logging.getLogger(__name__)
 
 _OURS = "_modelexpress_original"
 
@@ -15,7 +19,7 @@ class WorkerFailures:
         parallel = config.parallel_config
         self._worker = resolve_obj_by_qualname(parallel.worker_cls)
         self._execute_model = self._worker.execute_model
-        self._fault = ""
+        self.fault = ""
         # vLLM's executor stops reading its workers' answers at the first failure, and would take the rest for
         # answers to later calls. The ranks fail together, so the last one speaks for all.
         is_last = parallel.rank % parallel.world_size == parallel.world_size - 1
@@ -30,19 +34,20 @@ class WorkerFailures:
         def reporting(worker: Any, *args: Any, **kwargs: Any) -> None:
             try:
                 method(worker, *args, **kwargs)
-            except (ModelExpressError, ValueError):
+            except (ModelExpressError, ValueError) as error:
                 # From 0.35, a replica counts as not ready after any failed update, even one that changed nothing.
-                if not self._fault and hasattr(worker, "_incomplete_weight_updates"):
+                if not self.fault and hasattr(worker, "_incomplete_weight_updates"):
                     worker._incomplete_weight_updates.discard(False)
-                if self._speaks:
+                if self._speaks or LOST_RANK in str(error):
                     raise
+                log.error("%s", error)
 
         setattr(reporting, _OURS, method)
         return reporting
 
     def refuse_to_serve(self, fault: str) -> None:
         """A replica that is resumed with a mixture of two versions stops, rather than answer from it."""
-        self._fault, execute_model = fault, self._execute_model
+        self.fault, execute_model = fault, self._execute_model
 
         def refuse(worker: Any, scheduler_output: Any) -> Any:
             if scheduler_output.total_num_scheduled_tokens:
@@ -52,4 +57,4 @@ class WorkerFailures:
         self._worker.execute_model = refuse
 
     def serve(self) -> None:
-        self._fault, self._worker.execute_model = "", self._execute_model
+        self.fault, self._worker.execute_model = "", self._execute_model

@@ -4,12 +4,18 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from modelexpress.engines.lifecycle import Arguments, Hooks, check, install, lifecycle, withdraw
+from modelexpress.engines.caches import caches
+from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
 
 
 def _discard(arguments: Arguments) -> None:
     if "weights" in arguments["tags"]:
         lifecycle.sleep()
+
+
+def _shut_down(arguments: Arguments) -> None:
+    lifecycle.forget()
+    caches.close()
 
 
 WORKER_HOOKS: Hooks = {
@@ -23,8 +29,8 @@ WORKER_HOOKS: Hooks = {
     "finish_weight_update": (None, lambda arguments: lifecycle.check("a weight update", only_withdrawn=True)),
     "checkpoint_prepare": (withdraw, None),
     "checkpoint_restore": (None, check("a process checkpoint")),
-    "compile_or_warm_up_model": (None, check("warm-up")),
-    "shutdown": (lambda arguments: lifecycle.forget(), None),
+    "compile_or_warm_up_model": (None, after_warm_up),
+    "shutdown": (_shut_down, None),
 }
 
 

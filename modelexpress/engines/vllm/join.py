@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader
 
+from modelexpress.engines.vllm.planning import plan
 from modelexpress.engines.vllm.ranks import Ranks
-from modelexpress.engines.vllm.reload import plan
 from modelexpress.engines.vllm.storage import AtVersion
 from modelexpress.engines.vllm.versions import unversioned_identity
 from modelexpress.errors import LoadError, RefitError
@@ -80,16 +80,20 @@ class _TrainerLoader(BaseModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any, version: Version, agree: Agreement) -> None:
         super().__init__(load_config)
         self._version, self._agree = version, agree
+        self._pulled = contextlib.ExitStack()
+
+    def load_model(self, **arguments: Any) -> Any:
+        with self._pulled:  # Online quantisation reads some tensors only after `load_weights` has returned.
+            return super().load_model(**arguments)
 
     def download_model(self, model_config: Any) -> None:
         """There are no files."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        stamp = self._version.stamp
-        with contextlib.closing(Receiver(stamp.run, shared_node(Settings()))) as receiver:
-            self._agree.on(lambda: self._pull(receiver, model))
-            with receiver.tensors() as tensors:
-                model.load_weights(iter(tensors))
+        receiver = Receiver(self._version.stamp.run, shared_node(Settings()))
+        self._pulled.callback(receiver.close)
+        self._agree.on(lambda: self._pull(receiver, model))
+        model.load_weights(iter(self._pulled.enter_context(receiver.tensors())))
 
     def _pull(self, receiver: Receiver, model: nn.Module) -> None:
         plan(receiver, self._version, model)

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelLoader
 
+from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.vllm.adapter import VllmAdapter
+from modelexpress.engines.vllm.caches import describe
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity import is_draft, takes_refits
 from modelexpress.engines.vllm.join import trainer_as_storage
@@ -16,7 +18,7 @@ from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.versions import Versions
 from modelexpress.peer.load import Load
-from modelexpress.settings import StorageSettings
+from modelexpress.settings import Settings, StorageSettings
 
 __all__ = ["MxModelLoader"]
 
@@ -33,6 +35,8 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
             None if is_draft(vllm_config, model_config) else trainer_as_storage(vllm_config, prefix, self._settings)
         )
         storage = trainer or Storage(self.load_config, model_config, self._settings, vllm_config)
+        if not is_draft(vllm_config, model_config):
+            caches.install(Settings, lambda: describe(vllm_config, storage.model_name))
         adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
         versions = Versions(vllm_config, prefix, adapter) if takes_refits(vllm_config, model_config) else None
         load = Load(adapter)

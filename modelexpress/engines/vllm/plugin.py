@@ -41,10 +41,11 @@ def _report_joined_version() -> None:
 
 
 def _pass_settings_through_ray() -> None:
-    """Ray's workers get only the variables that vLLM lists. The advertised host differs on each node."""
+    """Ray's workers get only the variables that vLLM lists. The advertised host differs on each node.
+    The list is part of vLLM's compile key, so it is the same whichever of the settings are set."""
     names = {f"MX_{field.upper()}" for field in Settings.model_fields} | set(OLDER_NAMES.values())
-    ours = (names - {"MX_WORKER_HOST"}) & os.environ.keys()
-    if ours:
+    ours = names - {"MX_WORKER_HOST"}
+    if ours & os.environ.keys():
         os.environ[_RAY_LIST] = ",".join(sorted(ours | set(filter(None, os.environ.get(_RAY_LIST, "").split(",")))))
 
 

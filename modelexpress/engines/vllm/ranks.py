@@ -13,13 +13,18 @@ from modelexpress.peer.vote import Ballot, vote
 
 T = TypeVar("T")
 
+LOST_RANK = "a rank of this replica has died or hangs"
+
 
 class Ranks:
-    def __init__(self, config: Any, model_config: Any, timeout: float | None = None) -> None:
+    def __init__(self, config: Any, model_config: Any, timeout: float | None = None, *, across_dp: bool = True) -> None:
+        """While they serve, DP ranks get a call at different steps, and so cannot vote on it."""
         self._config, self._model_config, self._timeout = config, model_config, timeout
         groups = _coordinators()
         if is_draft(config, model_config):
             del groups["pp"]  # Only the last stage loads a draft.
+        if not across_dp:
+            del groups["dp"]
         if config.parallel_config.enable_elastic_ep:
             groups = {}  # It is never shared, and its late joiners load without us.
         self.is_leader = not any(group.rank_in_group for group in groups.values())
@@ -31,7 +36,7 @@ class Ranks:
         except RuntimeError as error:
             if self._timeout is None:
                 raise
-            raise RefitError(f"a rank of this replica has died or hangs, so restart the replica: {error}") from None
+            raise RefitError(f"{LOST_RANK}, so restart the replica: {error}") from None
 
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)

@@ -1,127 +1,123 @@
-"""Runs a model's own `load_weights`: on meta tensors to see what it reads, and in vLLM's reload to install."""
+"""Installs a version through vLLM's own reload, and closes the gaps in that which would go unnoticed."""
 
 import contextlib
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from torch.utils._pytree import tree_map_only
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise, meta
-from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+from vllm.model_executor.model_loader.reload.utils import get_layer_tensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from modelexpress.engines.vllm.cpu_reload import repacking
+from modelexpress.engines.vllm.cpu_reload import refuse_int8, repacking
+from modelexpress.engines.vllm.fields import PARALLEL_MOVES_WEIGHTS
 from modelexpress.errors import RefitError
 from modelexpress.refit.deferred import written
-from modelexpress.refit.receiver import Receiver, Tensors
-from modelexpress.refit.run import Version
+from modelexpress.refit.receiver import Tensors
 
-# Parameters that a checkpoint may leave out, since vLLM derives them or has a default.
-_OPTIONAL = re.compile(r"(.*_)?(input_(global_)?scale|input_zero_point|g_idx\w*)|([qkv]|prob)_(scale|zero_point)")
-_NAMED = 3
+_HAS_MODES = hasattr(reload, "start_reload")  # From 0.35.
 
 
-def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> None:
-    """Changes nothing in the model, but must not run beside a forward pass."""
-    if receiver.is_planned(version):
-        return
-    # Tied parameters have a twin each, and filling one fills both.
-    live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    with receiver.planning(version) as tensors, _as_in_checkpoint(model), torch.no_grad():
-        with _Writes() as writes:
-            type(model).load_weights(model, iter(tensors))  # type: ignore[attr-defined]
-        twins = dict(model.named_parameters(remove_duplicate=False))
-        filled = {live.get(name, name) for name, twin in twins.items() if _is_filled(model, name, twin, writes)}
-        unfilled = [name for name in twins if live.get(name, name) not in filled]
-        if lacking := [name for name in unfilled if not (optional and re.search(optional, name))]:
-            more = f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
-            raise RefitError(
-                f"{version.stamp} does not fill {', '.join(lacking[:_NAMED])}{more}. "
-                "Publish every tensor of the checkpoint, frozen ones too."
-            )
-
-
-@contextlib.contextmanager
-def _as_in_checkpoint(model: nn.Module) -> Iterator[None]:
-    """Gives every layer meta tensors in the form that its loaders expect, and afterwards undoes whatever was set."""
-    saved = [(layer, dict(vars(layer))) for layer in model.modules()]
-    try:
-        for layer, _ in saved:
-            for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
-                vars(layer)[table] = vars(layer)[table].copy()
-            meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
-            for tensors in (layer._parameters, layer._buffers):
-                tensors.update({name: _twin(tensor) for name, tensor in tensors.items() if tensor is not None})
-        vars(model)["_do_torchao_reload"] = False
-        yield
-    finally:
-        for layer, before in saved:
-            vars(layer).clear()
-            vars(layer).update(before)
-
-
-def _twin(tensor: torch.Tensor) -> Any:
-    twin = meta.to_meta_tensor(tensor)
-    if hasattr(twin, "weight_loader"):  # An earlier reload leaves its wrapper on.
-        twin.weight_loader = layerwise._get_original_loader(twin)
-    return twin
-
-
-class _Writes(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._views: defaultdict[int, set[tuple[int, torch.Size, tuple[int, ...]]]] = defaultdict(set)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for view in written(func, args, kwargs or {}) if func._schema.is_mutable else ():
-            if view.is_meta:
-                self._views[view.untyped_storage()._cdata].add((int(view.storage_offset()), view.shape, view.stride()))
-        return func(*args, **kwargs or {})
-
-    def by_row(self, tensor: torch.Tensor) -> Counter[int]:
-        """The number of elements written, by the row in which each write starts."""
-        counts: Counter[int] = Counter()
-        for offset, shape, _ in self._views[tensor.untyped_storage()._cdata]:
-            counts[offset // max(tensor.stride(0), 1) if tensor.ndim else 0] += shape.numel()
-        return counts
-
-
-def _is_filled(model: nn.Module, path: str, twin: torch.Tensor, writes: _Writes) -> bool:
-    """vLLM would leave the rest of a parameter uninitialised, and say nothing."""
-    owner, _, name = path.rpartition(".")
-    counts, layer = writes.by_row(twin), model.get_submodule(owner)
-    if counts.total() >= get_tensor_load_numel(twin):
-        return True
-    if not counts:
-        return bool(_OPTIONAL.fullmatch(name))
-    if not isinstance(layer, RoutedExperts):
-        return False
-    config = layer.moe_config
-    sizes = config.hidden_dim, config.intermediate_size_per_partition
-    is_padded = sizes != (config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded)
-    return is_padded and len(counts) in (1, len(twin)) and len(set(counts.values())) == 1
+def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
+    if moving := [name for name in PARALLEL_MOVES_WEIGHTS.split() if getattr(config.parallel_config, name)]:
+        raise RefitError(f"{moving[0]} moves experts while serving, and a reload would fill their first slots")
+    if not _HAS_MODES and hasattr(model, "process_weights_after_loading"):
+        raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use vLLM 0.35.")
+    if device.type == "cpu" and config.model_config.quantization:
+        refuse_int8(model)
 
 
 def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors) -> None:
     """Every tensor keeps its address. After a failure the model holds a mixture, and can be reloaded again."""
-    has_modes = hasattr(reload, "start_reload")  # From 0.35.
-    completing = repacking(model) if device.type == "cpu" else contextlib.nullcontext()
-    with torch.no_grad(), set_default_torch_dtype(model_config.dtype), completing:
+    materialize = meta.materialize_meta_tensor
+
+    def zeroed(tensor: torch.Tensor) -> Any:
+        """Padding is never loaded, and would be whatever the memory held."""
+        made = materialize(tensor)
+        made.untyped_storage().fill_(0)
+        return made
+
+    with (
+        torch.no_grad(),
+        set_default_torch_dtype(model_config.dtype),
+        mock.patch.object(meta, "materialize_meta_tensor", zeroed),
+        repacking(model) if device.type == "cpu" else contextlib.nullcontext(),
+    ):
         try:
-            reload.start_reload(model) if has_modes else reload.initialize_layerwise_reload(model)
-            model.load_weights(iter(tensors))
-            if has_modes:
+            reload.start_reload(model) if _HAS_MODES else reload.initialize_layerwise_reload(model)
+            with _DirectWrites(model).followed():
+                model.load_weights(iter(tensors))
+            if _HAS_MODES:
                 reload.finish_reload(model, model_config, device)
             else:
                 reload.finalize_layerwise_reload(model, model_config)
         except BaseException:
             _abandon(model)
             raise
+
+
+class _DirectWrites(TorchDispatchMode):
+    """Models such as GPT-OSS write to some parameters without their `weight_loader`. In a layerwise reload those are
+    meta tensors, so the values would be lost and the old ones put back."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._is_counting = False
+        self._places = {
+            tensor.untyped_storage()._cdata: (path, layer, name)
+            for path, layer in model.named_modules()
+            for name, tensor in get_layer_tensors(layer).items()
+            if tensor.is_meta
+        }
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        count = layerwise.get_numel_loaded
+
+        def count_unfollowed(*args: Any) -> Any:
+            """vLLM runs each loader on the meta tensor first, and again later on a real one."""
+            self._is_counting = True
+            try:
+                return count(*args)
+            finally:
+                self._is_counting = False
+
+        with mock.patch.object(layerwise, "get_numel_loaded", count_unfollowed), self:
+            yield
+
+    def _place(self, tensor: torch.Tensor) -> tuple[str, nn.Module, str] | None:
+        return self._places.get(tensor.untyped_storage()._cdata) if tensor.is_meta else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        changed = written(func, args, kwargs) if func._schema.is_mutable and not self._is_counting else []
+        if not changed or not (place := self._place(changed[0])):
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))
+        func(*args, **kwargs)
+        info = layerwise.get_layerwise_info(layer := place[1])
+        info.load_numel += changed[0].numel() if func is torch.ops.aten.copy_.default or not info.load_numel else 0
+        if info.load_numel >= info.load_numel_total:
+            layerwise._layerwise_process(layer, info)
+        return changed[0]
+
+    def _real(self, view: torch.Tensor) -> torch.Tensor:
+        if not (place := self._place(view)):
+            return view
+        path, layer, name = place
+        info = layerwise.get_layerwise_info(layer)
+        if not info.can_load() or is_deferred_attention_layer(layer) or name in dict(info.loaded_weights):
+            raise RefitError(f"the model writes to {path}.{name} in a way that vLLM's reload cannot follow")
+        meta.materialize_layer(layer, info)
+        storage = getattr(layer, name).untyped_storage()
+        empty = torch.empty(0, dtype=view.dtype, device=storage.device)
+        return empty.set_(storage, view.storage_offset(), view.shape, view.stride())
 
 
 def _abandon(model: nn.Module) -> None:

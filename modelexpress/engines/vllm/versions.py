@@ -20,6 +20,7 @@ from modelexpress.peer.node import Node
 from modelexpress.peer.share import Shard, Share
 from modelexpress.refit.names import Stamp
 from modelexpress.settings import StorageSettings
+from modelexpress.weights.discover import FirstLoad
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -54,7 +55,9 @@ class Versions:
         self._share = share
         with self._noting_obstacle():
             weights = share.shard.weights if share else attempt(self._adapter.discover)
-            self._first = weights.layout, frozenset(share.shard.manifest.scalars if share else weights.scalars)
+            tables = {name: tensor for name, tensor in weights.derived.items() if name.endswith(".cos_sin_cache")}
+            places = frozenset(share.shard.manifest.scalars if share else weights.scalars)
+            self._first = FirstLoad(weights.layout, places, tables)
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
@@ -76,12 +79,13 @@ class Versions:
             yield
             if not self._obstacle:
                 with self._noting_obstacle():
-                    self._weights = attempt(lambda: self._adapter.rediscover(*self._first))
+                    self._weights = attempt(lambda: self._adapter.rediscover(self._first))
 
-    def share(self, model: nn.Module, node: Node, stamp: Stamp) -> None:
+    def share(self, model: nn.Module, node: Node, stamp: Stamp, kept: list[str]) -> None:
+        """A version names the weights only if no parameter has `kept` older values."""
         weights, self._weights = self._weights, None
-        if weights is None:
-            log.warning("%s is installed but not shared: %s", stamp, self._obstacle)
+        if weights is None or kept:
+            log.warning("%s is installed but not shared: %s", stamp, self._obstacle or f"it leaves out {kept[0]}")
             return
 
         def publish() -> None:

@@ -1,0 +1,80 @@
+"""Pulls an archive, as weights of one tensor."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from modelexpress import limits, p2p_pb2
+from modelexpress.artifacts.trust import Trust
+from modelexpress.errors import CacheError, SourceError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer.find import reach
+from modelexpress.peer.node import Node
+from modelexpress.peer.pull import Pull
+from modelexpress.peer.share import Shard
+from modelexpress.registry import labels
+from modelexpress.registry.convert import to_wire
+from modelexpress.weights.memory import host_buffer
+from modelexpress.weights.weights import Weights
+
+SIZE_HINT = "bytes"
+# Compiling is always possible, so a start waits less for caches than for weights.
+PATIENCE_SECONDS = 60
+_LISTED, _TRIED = 256, 3
+
+
+class Fetched(NamedTuple):
+    archive: torch.Tensor
+    source: str
+    slots: list[str]
+
+
+def as_weights(archive: torch.Tensor) -> Weights:
+    return Weights({"the archive": archive}, {})
+
+
+def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust) -> Fetched | None:
+    """None if nobody shares these caches."""
+    failures: dict[str, str] = {}
+    for ref in _candidates(identity, slot, node):
+        try:
+            return Fetched(_pull(identity, ref.worker_id, node, trust), ref.worker_id, _slots(ref))
+        except SourceError as error:
+            failures[ref.worker_id] = str(error)
+    if failures:
+        raise CacheError("; ".join(f"source {name}: {why}" for name, why in failures.items()))
+    return None
+
+
+def _slots(ref: p2p_pb2.SourceInstanceRef) -> list[str]:
+    return ref.topology.get(labels.SLOTS, "").split()
+
+
+def _candidates(identity: SourceIdentity, slot: str, node: Node) -> Iterator[p2p_pb2.SourceInstanceRef]:
+    """Hosts that have our slot's files come first. Targets choose alike, so that they can relay to each other."""
+    request = p2p_pb2.ListSourcesRequest(
+        identity=to_wire(identity), status_filter=p2p_pb2.SOURCE_STATUS_READY, limit=_LISTED
+    )
+    refs = node.registry.call("ListSources", request).instances
+    recent = max((ref.updated_at for ref in refs), default=0) - 2000 * node.settings.heartbeat_interval_secs
+    yield from sorted(refs, key=lambda ref: (ref.updated_at < recent, slot not in _slots(ref), ref.worker_id))[:_TRIED]
+
+
+def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust) -> torch.Tensor:
+    source = reach(node.registry, identity, 0, worker_id, node.settings, trust.admits)
+    size = source.description.hints.get(SIZE_HINT, "")
+    if not (size.isascii() and size.isdigit() and len(size) < 20 and int(size)):
+        raise SourceError("it does not say how large its archive is")
+    limits.check("the size of its archive", int(size), limits.CACHE_BYTES, SourceError)
+    archive, failures = host_buffer(int(size)), dict[str, str]()
+    source.check_layout(weights := as_weights(archive))
+    shard = Shard(identity, 0, weights, source.manifest, {SIZE_HINT: size})
+    limit = min(node.settings.transfer_timeout, PATIENCE_SECONDS)
+    settings = node.settings.model_copy(update={"transfer_timeout": limit})
+    complete, relay = Pull(shard, [source], {}, failures, node.registry, settings, trust.admits).run()
+    if relay:
+        relay.withdraw()
+    if not complete:
+        raise SourceError(failures.get(worker_id, "it did not send all of its archive"))
+    return archive

@@ -1,0 +1,114 @@
+"""An engine's compile caches. Nothing that goes wrong here does more than leave the engine to compile."""
+
+import dataclasses
+import hashlib
+import logging
+import platform
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from modelexpress import p2p_pb2
+from modelexpress.artifacts.exchange import Exchange
+from modelexpress.artifacts.kinds import KINDS
+from modelexpress.artifacts.trust import Trust
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.models import platform_facts
+from modelexpress.errors import CacheError, ModelExpressError, SettingsError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.peer.node import shared_node
+from modelexpress.settings import Settings
+from modelexpress.text import plain
+
+log = logging.getLogger(__name__)
+
+_COMPILERS = (
+    "triton",
+    "flashinfer-python",
+    "deep-gemm",
+    "sgl-deep-gemm",
+    "tilelang",
+    "nvidia-cutlass-dsl",
+    "apache-tvm-ffi",
+)
+
+
+class Description(NamedTuple):
+    model: SourceIdentity  # What decides which kernels are used: the engine, the model, its sizes and dtype.
+    key: Mapping[str, str]  # What the engine's own caches also depend on.
+    root: Path
+    slot: str
+    device: torch.device
+
+
+class Caches:
+    """A rank has one. The libraries' caches suit more replicas than the engine's, so each set is an exchange."""
+
+    def __init__(self) -> None:
+        self.used: set[str] = set()  # The folders of the engine's cache that this rank reads or writes, if known.
+        self._exchanges: list[Exchange] = []
+        self._warming: list[Exchange] = []
+
+    def install(self, settings: Callable[[], Settings], describe: Callable[[], Description]) -> None:
+        try:
+            chosen = settings()
+        except SettingsError:  # The load's log line reports it.
+            return
+        if chosen.artifact_transfer:
+            self.close()
+            _or_warn("caches not installed", lambda: self._open(chosen, describe))
+
+    def _open(self, settings: Settings, describe: Callable[[], Description]) -> None:
+        node = shared_node(settings)
+        trust, (model, key, root, slot, device) = Trust(node), describe()
+        common = {**model.extra_parameters, **_platform(device)}
+        for follows_engine, source_type, extras in [
+            (True, p2p_pb2.MX_SOURCE_TYPE_TORCH_COMPILE_CACHE, {**common, **key}),
+            (False, p2p_pb2.MX_SOURCE_TYPE_TRITON_CACHE, common),
+        ]:
+            identity = dataclasses.replace(model, mx_source_type=source_type, extra_parameters=extras)
+            kinds = [kind for kind in KINDS if kind.follows_engine == follows_engine]
+            self._exchanges.append(exchange := Exchange(identity, kinds, root, slot, node))
+            self._warming.append(exchange)
+            _or_warn("caches not installed", lambda: exchange.install(trust))
+
+    def warmed_up(self) -> None:
+        while self._warming:
+            _or_warn("caches not shared", lambda: self._warming.pop().warmed_up(sorted(self.used)))
+
+    def close(self) -> None:
+        self._warming.clear()
+        while self._exchanges:
+            self._exchanges.pop().close()
+
+
+caches = Caches()
+
+
+def _or_warn(outcome: str, step: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            step()
+        except OSError as error:
+            raise CacheError(f"the cache folder is not usable: {error}") from None
+
+    try:
+        attempt(run)
+    except ModelExpressError as error:
+        log.warning('%s: reason="%s"', outcome, plain(str(error)))
+
+
+def _platform(device: torch.device) -> dict[str, str]:
+    facts = platform_facts(device, _COMPILERS)
+    facts |= {"python": str(sys.implementation.cache_tag), "libc": " ".join([platform.machine(), *platform.libc_ver()])}
+    if device.type == "cuda":
+        # Tuned kernels belong to one model of GPU, not only to its architecture.
+        host = torch.backends.cpu.get_cpu_capability()
+        return facts | {"gpu": torch.cuda.get_device_name(device), "cuda": str(torch.version.cuda), "cpu": host}
+    # Inductor builds with -march=native, and its code would crash a CPU that lacks any one feature.
+    flags = re.findall(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
+    return facts | {"cpu features": hashlib.sha256(str(sorted("".join(flags).split())).encode()).hexdigest()[:16]}

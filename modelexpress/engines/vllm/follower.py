@@ -1,0 +1,75 @@
+"""Pulls a run's versions for one rank, in the background, one after another."""
+
+import contextlib
+import time
+from concurrent.futures import Future, wait
+
+from torch import nn
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.vllm.planning import Plan, plan
+from modelexpress.errors import RefitError
+from modelexpress.peer.node import shared_node
+from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.refit.names import Stamp
+from modelexpress.refit.receiver import Receiver
+from modelexpress.refit.run import Version
+from modelexpress.settings import Settings
+
+
+class Follower:
+    """Its methods are for the engine's thread, which planning needs."""
+
+    def __init__(self, run: str, model: nn.Module, optional: str, reader: str) -> None:
+        settings = Settings()
+        self.receiver, self.optional, self.plan = Receiver(run, shared_node(settings)), optional, Plan([], [])
+        self._model, self._reader, self._timeout = model, reader, settings.transfer_timeout
+        self._last: Future[Stamp] | None = None
+        self._ahead = ""  # The version that `_last` is for, until an update has taken it.
+
+    def prefetch(self, name: str) -> None:
+        self._begin(name, time.monotonic() + self._timeout, may_plan=not self.receiver.is_planned())
+        self._ahead = name
+
+    def pulled(self, name: str) -> Stamp:
+        deadline, ahead, self._ahead = time.monotonic() + self._timeout, self._ahead, ""
+        if self._last and ahead == name and not self._ended(self._last, deadline).exception():
+            return self._last.result()
+        return self._ended(self._begin(name, deadline, may_plan=True), deadline).result()
+
+    def _ended(self, job: Future[Stamp], deadline: float) -> Future[Stamp]:
+        if wait([job], deadline - time.monotonic()).not_done:
+            raise RefitError(f"a pull took more than MX_TRANSFER_TIMEOUT={self._timeout:g} s")
+        return job
+
+    def _begin(self, name: str, deadline: float, *, may_plan: bool) -> Future[Stamp]:
+        self._ahead, found = "", None
+        with contextlib.ExitStack() as attendance:
+            attendance.enter_context(self.receiver.run.attending(name, self._reader))
+            if may_plan:
+                if self._last:
+                    self._ended(self._last, deadline)
+                if not self.receiver.is_planned(found := self.receiver.run.find(name)):
+                    self.plan = plan(self.receiver, found, self._model, self.optional)
+            earlier = [self._last] if self._last else []
+            self._last = DaemonExecutor().submit(self._pull, name, found, earlier, attendance.pop_all())
+        return self._last
+
+    def _pull(
+        self, name: str, found: Version | None, earlier: list[Future[Stamp]], attendance: contextlib.ExitStack
+    ) -> Stamp:
+        with attendance:
+            wait(earlier)
+            earlier.clear()  # Or each failed pull would keep all those before it alive.
+            version = found or self.receiver.run.find(name)
+            if not self.receiver.is_planned(version):
+                self.receiver.forget_plan()
+                raise RefitError(f"{version.stamp} has other tensors than the last. Update again, to plan for them.")
+            attempt(lambda: self.receiver.pull(version))
+            self.plan.check(self.receiver)
+            return version.stamp
+
+    def close(self) -> None:
+        receiver = self.receiver
+        # Until a pull has ended, bytes may land in its memory.
+        self._last.add_done_callback(lambda _: receiver.close()) if self._last else receiver.close()

@@ -1,0 +1,134 @@
+"""Runs a model's own `load_weights` on meta tensors, to see what it reads and what it fills."""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.reload import layerwise, meta
+from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+
+from modelexpress.errors import RefitError
+from modelexpress.refit.deferred import origins, written
+from modelexpress.refit.receiver import Receiver
+from modelexpress.refit.run import Version
+
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    kept: list[str]  # Parameters that keep the values they had.
+    tied: list[list[str]]  # Tensors of the version that end in one parameter.
+
+    def check(self, receiver: Receiver) -> None:
+        for first, *others in self.tied:
+            if different := [name for name in others if not receiver.are_equal(first, name)]:
+                raise RefitError(
+                    f"{first} and {different[0]} differ, but vLLM tied them when it started. "
+                    "Set tie_word_embeddings to false in the model's config."
+                )
+
+
+def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> Plan:
+    """Changes nothing in the model, but must not run beside a forward pass."""
+    live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    with receiver.planning(version) as tensors, _as_in_checkpoint(model), torch.no_grad():
+        with _Writes() as writes:
+            type(model).load_weights(model, iter(tensors))  # type: ignore[attr-defined]
+        twins = dict(model.named_parameters(remove_duplicate=False))
+        # Tied parameters have a twin each, and filling one fills both.
+        sources: defaultdict[object, set[frozenset[str]]] = defaultdict(set)
+        for name, twin in twins.items():
+            if _is_filled(_layer_of(model, name), twin, writes):
+                sources[live.get(name, name)].add(writes.origins(twin))
+        unfilled = [name for name in twins if live.get(name, name) not in sources]
+        unfilled = [name for name in unfilled if not is_deferred_attention_layer(_layer_of(model, name))]
+        kept = [name for name in unfilled if not writes.by_row(twins[name])]
+        if lacking := [
+            name
+            for name in unfilled
+            # A layer that gets anything is built anew, and cannot keep one of its parameters.
+            if not (optional and re.search(optional, name))
+            or (name in kept and any(map(writes.by_row, _layer_of(model, name).parameters(recurse=False))))
+        ]:
+            more = f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
+            raise RefitError(
+                f"{version.stamp} does not fill {', '.join(lacking[:_NAMED])}{more}. "
+                "Publish every tensor of the checkpoint, frozen ones too."
+            )
+    return Plan(kept, [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1])
+
+
+def _layer_of(model: nn.Module, parameter: str) -> nn.Module:
+    return model.get_submodule(parameter.rpartition(".")[0])
+
+
+@contextlib.contextmanager
+def _as_in_checkpoint(model: nn.Module) -> Iterator[None]:
+    """Gives every layer meta tensors in the form that its loaders expect, and afterwards undoes whatever was set."""
+    saved = [(layer, dict(vars(layer))) for layer in model.modules()]
+    try:
+        for layer, _ in saved:
+            for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+                vars(layer)[table] = vars(layer)[table].copy()
+            meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
+            for tensors in (layer._parameters, layer._buffers):
+                tensors.update({name: _twin(tensor) for name, tensor in tensors.items() if tensor is not None})
+        vars(model)["_do_torchao_reload"] = False
+        yield
+    finally:
+        for layer, before in saved:
+            vars(layer).clear()
+            vars(layer).update(before)
+
+
+def _twin(tensor: torch.Tensor) -> Any:
+    twin = meta.to_meta_tensor(tensor)
+    if hasattr(twin, "weight_loader"):  # An earlier reload leaves its wrapper on.
+        twin.weight_loader = layerwise._get_original_loader(twin)
+    return twin
+
+
+class _Writes(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._views: defaultdict[int, set[tuple[int, torch.Size, tuple[int, ...]]]] = defaultdict(set)
+        self._origins: defaultdict[int, set[str]] = defaultdict(set)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for view in written(func, args, kwargs or {}) if func._schema.is_mutable else ():
+            if view.is_meta:
+                self._views[view.untyped_storage()._cdata].add((int(view.storage_offset()), view.shape, view.stride()))
+                self._origins[view.untyped_storage()._cdata].update(origins(args))
+        return func(*args, **kwargs or {})
+
+    def origins(self, tensor: torch.Tensor) -> frozenset[str]:
+        return frozenset(self._origins[tensor.untyped_storage()._cdata])
+
+    def by_row(self, tensor: torch.Tensor) -> Counter[int]:
+        """The number of elements written, by the row in which each write starts."""
+        counts: Counter[int] = Counter()
+        for offset, shape, _ in self._views[tensor.untyped_storage()._cdata]:
+            counts[offset // max(tensor.stride(0), 1) if tensor.ndim else 0] += shape.numel()
+        return counts
+
+
+def _is_filled(layer: nn.Module, twin: torch.Tensor, writes: _Writes) -> bool:
+    """vLLM would say nothing about a parameter that gets only some of its values."""
+    counts = writes.by_row(twin)
+    if counts.total() >= get_tensor_load_numel(twin):
+        return True
+    if not counts or not isinstance(layer, RoutedExperts):
+        return False
+    config = layer.moe_config
+    sizes = config.hidden_dim, config.intermediate_size_per_partition
+    is_padded = sizes != (config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded)
+    return is_padded and len(counts) in (1, len(twin)) and len(set(counts.values())) == 1

@@ -1,0 +1,337 @@
+"""Compile caches with no engine. Triton is real; the other libraries' folders are made up in their layouts."""
+
+import logging
+import os
+import signal
+import struct
+import time
+
+import pytest
+import torch
+
+import modelexpress as mx
+from modelexpress import limits
+from modelexpress.artifacts import archive, exchange, install, scan
+from modelexpress.artifacts.kinds import KINDS
+from modelexpress.engines.caches import Caches, Description
+from modelexpress.errors import CacheError
+from modelexpress.peer.ledger import Ledger
+from modelexpress.wire.artifacts_pb2 import CacheIndex
+from tests.processes import finish_all, run_command, wait_until
+
+pytestmark = pytest.mark.compile_cache
+
+AOT = "engine/torch_compile_cache/torch_aot_compile/abc"
+FINISHED = {
+    f"{AOT}/rank_0_0/model": "graph",
+    f"{AOT}/inductor_cache/xy/xyz.main.so": "code" * 800_000,
+    "engine/flashinfer_autotune_cache/0.7/90a/key/autotune_configs.json": "{}",
+    "engine/deep_gemm/cache/kernel.gemm.1/kernel.cubin": "cubin",
+    "engine/deep_gemm/cache/kernel.gemm.1/kernel.cu": "source",
+    "home/.cache/flashinfer/cubins/a/b.cubin": "downloaded",
+    f"home/.tilelang/cache/0.1/kernels/{'e' * 64}/kernel_lib.so": "tile",
+    "cute/cute_dsl_1.mlir": "",
+}
+UNFINISHED = {
+    f"{AOT}/rank_0_0/model.77.tmp": "half",
+    f"{AOT}/inductor_cache/locks/xyz.lock": "",
+    "engine/torch_compile_cache/torch_aot_compile/another_model/rank_0_0/model": "unused",
+    "engine/deep_gemm/cache/kernel.gemm.2/kernel.cu": "no cubin yet",
+    "engine/deep_gemm/tmp/1-2/kernel.cubin": "half",
+    "home/.cache/flashinfer/0.7/90a/cached_ops/building/build.ninja": "no library yet",
+    "home/.tilelang/cache/0.1/.staging/x/kernel_lib.so": "half",
+    "inductor/precompiled_headers/x.h.gch": "large",
+}
+NINJA = {"home/.cache/flashinfer/0.7/90a/cached_ops/op/op.so": "library"}
+
+
+def plant(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    found = {str(path.relative_to(folder)): path.read_text(errors="replace") for path in paths}
+    return {name: text for name, text in found.items() if "modelexpress" not in name}
+
+
+class Rank:
+    """A process on the host whose folders are under `folder`."""
+
+    def __init__(self, folder, slot="0_0", key="a", **settings):
+        os.environ.update(HOME=f"{folder}/home", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        os.environ.update(CUTE_DSL_CACHE_DIR=f"{folder}/cute", FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=f"{folder}/fa")
+        exchange._QUIET_SECONDS, exchange._FIRST_DELAY = 0.1, 0.2
+        self.lines, handler = [], logging.Handler()
+        handler.emit = lambda record: self.lines.append(record.getMessage())
+        logging.getLogger("modelexpress").addHandler(handler)
+        logging.getLogger("modelexpress").setLevel(logging.INFO)
+        self.folder, self.caches = folder, Caches()
+        self.settings = mx.Settings(**{"artifact_transfer": True, "transport": "tcp", **settings})
+        model = mx.SourceIdentity(model_name="model")
+        self.description = Description(model, {"setting": key}, folder / "engine", slot, torch.device("cpu"))
+
+    def install(self):
+        self.caches.install(lambda: self.settings, lambda: self.description)
+        return "\n".join(self.lines)
+
+    def warm_up(self):
+        self.caches.used.add(str(self.folder / AOT))
+        self.caches.warmed_up()
+
+    def shared(self):
+        return sum(line.startswith("caches shared") for line in self.lines)
+
+    def run(self, function, *args):
+        return function(self, *args)
+
+
+@pytest.fixture
+def source(registry, spawn, tmp_path):
+    def source(files=FINISHED, name="source", sets=2, **options):
+        plant(tmp_path / name, files)
+        rank = spawn(Rank, tmp_path / name, **options)
+        rank.install()
+        rank.warm_up()
+        wait_until(lambda: rank.shared() >= sets)
+        return rank
+
+    return source
+
+
+def test_every_kind_arrives_and_only_finished_files_do(source, spawn, tmp_path):
+    plant(tmp_path, {"secret/key": "secret"})
+    (tmp_path / "source/cute").mkdir(parents=True)
+    (tmp_path / "source/cute/file").symlink_to(tmp_path / "secret/key")
+    (tmp_path / "source/cute/folder").symlink_to(tmp_path / "secret")
+    source(FINISHED | UNFINISHED | NINJA)
+    assert spawn(Rank, tmp_path / "target").install().count("caches installed") == 2
+    assert files_in(tmp_path / "target") == FINISHED
+    assert "compile caches on 1 host(s)" in run_command("sources").stdout
+
+
+def test_what_ninja_built_goes_only_to_the_same_path_and_keeps_its_time(source, spawn, tmp_path):
+    source(NINJA, sets=1)
+    (name,) = NINJA
+    built = (tmp_path / "source" / name).stat().st_mtime_ns
+    (tmp_path / "source").rename(tmp_path / "another host")
+    spawn(Rank, tmp_path / "source").install()
+    assert files_in(tmp_path / "source") == NINJA and (tmp_path / "source" / name).stat().st_mtime_ns == built
+
+
+def compile_with_triton(rank):
+    """Whether it came from the cache. Triton compiles for a GPU without having one."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tests.data.kernel import add_one
+
+    hits = []
+    triton.knobs.compilation.listener = lambda cache_hit, **details: hits.append(cache_hit)
+    triton.compile(triton.compiler.ASTSource(add_one, {"values": "*fp32"}), target=GPUTarget("cuda", 90, 32))
+    return hits
+
+
+def test_triton_uses_a_cache_from_another_root(registry, spawn, tmp_path):
+    first, second = spawn(Rank, tmp_path / "sôurce"), spawn(Rank, tmp_path / "target")
+    first.install()
+    assert first.run(compile_with_triton) == [False]
+    first.warm_up()
+    wait_until(first.shared)
+    (tmp_path / "sôurce/home").rename(tmp_path / "gone")
+    second.install()
+    assert second.run(compile_with_triton) == [True]
+
+
+def test_another_setting_takes_only_the_libraries_caches(source, spawn, tmp_path):
+    source()
+    assert "differs in extra_parameters.setting (b here, a there)" in spawn(Rank, tmp_path / "t", key="b").install()
+    assert files_in(tmp_path / "t").keys() == {n for n in FINISHED if AOT not in n and "autotune" not in n}
+
+
+def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, tmp_path):
+    source()
+    local = {f"{AOT}/rank_0_0/other": "ours", "cute/cute_dsl_1.mlir": "ours"}
+    plant(tmp_path / "target", local)
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "target" / AOT / "inductor_cache").symlink_to(tmp_path / "outside")
+    spawn(Rank, tmp_path / "target").install()
+    assert files_in(tmp_path / "target") == {n: text for n, text in FINISHED.items() if AOT not in n} | local
+    assert not files_in(tmp_path / "outside")
+
+
+def test_one_rank_of_a_host_installs_and_one_shares_once_all_have_warmed_up(source, spawn, tmp_path):
+    first = source()
+    ranks = [spawn(Rank, tmp_path / "target", "0_0") for _ in range(3)]
+    assert "".join(finish_all([rank.begin("install") for rank in ranks])).count("caches installed") == 2
+    first.kill()
+    for rank in ranks[:2]:
+        rank.warm_up()
+    time.sleep(0.5)
+    assert not any(rank.shared() for rank in ranks)
+    ranks[2].kill()
+    wait_until(lambda: sum(rank.shared() for rank in ranks[:2]) == 2)
+    sharer, other = sorted(ranks[:2], key=lambda rank: -rank.shared())
+    sharer.kill()
+    wait_until(lambda: other.shared() == 2)
+
+
+def test_a_rank_takes_the_host_that_has_its_own_files_and_later_kernels_too(source, spawn, tmp_path):
+    for slot in ("0_0", "1_0", "2_0"):
+        host = source({f"{AOT}/rank_{slot}/model": slot}, name=slot, sets=1, slot=slot)
+    plant(tmp_path / "2_0", {f"{AOT}/inductor_cache/late.py": "late"})
+    wait_until(lambda: host.shared() == 2)
+    spawn(Rank, tmp_path / "target", "2_0").install()
+    assert {f"{AOT}/rank_2_0/model", f"{AOT}/inductor_cache/late.py"} <= files_in(tmp_path / "target").keys()
+
+
+def die_after_calls(rank, owner, name, count):
+    module = {"os": os, "pull": Ledger}[owner]
+    original, calls = getattr(module, name), iter(range(count))
+
+    def call_or_die(*args, **kwargs):
+        if next(calls, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*args, **kwargs)
+
+    setattr(module, name, call_or_die)
+
+
+@pytest.mark.parametrize("moment", [("pull", "verify", 1), ("os", "utime", 3), ("os", "rename", 2)], ids=str)
+def test_a_target_killed_midway_leaves_no_partial_entry(moment, source, spawn, tmp_path):
+    source()
+    target = spawn(Rank, tmp_path / "target")
+    target.run(die_after_calls, *moment)
+    target.begin("install").process.join(20)
+    assert target.process.exitcode == -signal.SIGKILL
+    left = files_in(tmp_path / "target")
+    assert left.items() < FINISHED.items() and sum("kernel.gemm.1" in name for name in left) in (0, 2)
+
+    for staging in (tmp_path / "target").rglob(".modelexpress-*"):
+        os.utime(staging, (0, 0))
+    spawn(Rank, tmp_path / "target").install()
+    assert files_in(tmp_path / "target") == FINISHED and not list((tmp_path / "target").rglob(".modelexpress-*"))
+
+
+def flip_a_bit(rank):
+    for each in rank.caches._exchanges:
+        each._share.shard.weights.access()(0).outgoing(0)[0][-1] ^= 1
+
+
+def pulling(rank):
+    from modelexpress.peer import metrics
+
+    return metrics.LEASES._value.get()
+
+
+@pytest.mark.parametrize("fault", ["killed", "corrupt"])
+def test_a_bad_source_means_an_ordinary_compile(fault, source, spawn, tmp_path):
+    serving, target = source(max_upload_rate="1MB/s"), spawn(Rank, tmp_path / "target")
+    if fault == "corrupt":
+        serving.run(flip_a_bit)
+    target.begin("install")
+    if fault == "killed":
+        wait_until(lambda: serving.run(pulling))
+        serving.kill()
+    log = target.finish()
+    assert log.count("caches not installed") == 2 and not files_in(tmp_path / "target")
+    assert fault == "killed" or "failed its digest check" in log
+
+
+def archive_of(*files, version=1, root="/cache", extra=b""):
+    index = CacheIndex(version=version)
+    index.caches.add(kind="triton", root=root, files=[{"path": path, "size": 1} for path in files])
+    return memoryview(struct.pack("<Q", index.ByteSize()) + index.SerializeToString() + b"x" * len(files) + extra)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        *((archive_of("a/b", path), "does not stay inside") for path in ("../x", "/x", "a/../../x", "a//b", "", "a\0")),
+        (archive_of("a", version=2), "format version 2"),
+        (archive_of("a", root="/"), "is not the path of a cache"),
+        (archive_of("a", extra=b"x"), "do not add up"),
+        (archive_of("a", "a/b"), "cannot write"),
+        (archive_of("a", "b", "c", "d"), "number of files is 4, and the limit is 3"),
+        (memoryview(b"short"), "malformed"),
+    ],
+)
+def test_a_bad_archive_installs_nothing(data, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CACHE_FILES", 3)
+    with pytest.raises(CacheError, match=message):
+        install.install(archive.unpack(data), dict.fromkeys(KINDS, tmp_path / "in/cache"))
+    assert not files_in(tmp_path)
+
+
+def test_a_source_leaves_out_its_oldest_entries_to_stay_within_the_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CACHE_BYTES", (1 << 20) + 2500)
+    plant(tmp_path, {f"{name}/kernel": "x" * 1000 for name in "abc"})
+    os.utime(tmp_path / "b/kernel", (0, 0))
+    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    kept = archive.within_limits(scan.entries(triton, tmp_path))
+    assert [entry.files[0].path for entry in kept] == ["a/kernel", "c/kernel"]
+    plant(tmp_path, {"a/kernel": "y" * 1001})
+    with pytest.raises(CacheError, match="changed while it was being read"):
+        archive.pack(kept)
+
+
+def test_a_target_refuses_an_archive_over_its_limit(source, spawn, tmp_path):
+    source()
+    target = spawn(Rank, tmp_path / "target")
+    target.run(lower_the_limit)
+    assert "and the limit is 1,000,000" in target.install() and not any(AOT in n for n in files_in(tmp_path / "target"))
+
+
+def lower_the_limit(rank):
+    limits.CACHE_BYTES = 1_000_000
+
+
+def install_into(rank, data, roots):
+    return install.install(archive.unpack(memoryview(data)), {kind: roots / kind.name for kind in KINDS})
+
+
+def test_two_replicas_that_share_only_a_library_folder_install_at_once(spawn, tmp_path):
+    files = {f"{n:03}/{name}": f"{n}" for n in range(300) for name in ("kernel.cubin", "kernel.json")}
+    plant(tmp_path / "source", files)
+    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    data = archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().tobytes()
+    ranks = [spawn(Rank, tmp_path / name) for name in "ab"]
+    added = finish_all([rank.begin("run", install_into, data, tmp_path / "shared") for rank in ranks])
+    assert sum(counts["triton"] for counts in added) == 600 and files_in(tmp_path / "shared/triton") == files
+
+
+def test_it_is_off_by_default_and_an_unusable_folder_is_only_a_warning(source, spawn, tmp_path):
+    source()
+    assert not mx.Settings().artifact_transfer
+    assert spawn(Rank, tmp_path / "off", artifact_transfer=False).install() == "" and not (tmp_path / "off").exists()
+    plant(tmp_path, {"blocked/engine": "a file"})
+    assert "the cache folder is not usable" in spawn(Rank, tmp_path / "blocked").install()
+
+
+# The address is reserved for documentation, and each test ends before anything would connect to it.
+ELSEWHERE = "192.0.2.1"
+
+
+@pytest.mark.parametrize(("ours", "registrys", "is_allowed"), [("", "", False), ("t", "", False), ("t", "t", True)])
+def test_beyond_loopback_it_needs_a_token_that_the_registry_demands(
+    ours, registrys, is_allowed, start_registry, spawn, tmp_path
+):
+    address = start_registry(env={"MX_AUTH_TOKEN": registrys}).address
+    log = spawn(Rank, tmp_path, server_address=address, auth_token=ours, worker_host=ELSEWHERE).install()
+    assert ("no source has this id" in log, "only with MX_AUTH_TOKEN" in log) == (is_allowed, not is_allowed)
+
+
+def narrow_loopback(rank):
+    from modelexpress.artifacts import trust
+
+    trust.is_loopback = lambda host: host == "127.0.0.1"
+
+
+def test_without_a_token_a_source_on_another_host_is_not_asked(source, spawn, tmp_path):
+    """127.0.0.2 stands for another host."""
+    source(worker_host="127.0.0.2")
+    target = spawn(Rank, tmp_path / "target")
+    target.run(narrow_loopback)
+    assert target.install().count("another host, which needs a token") == 2 and not files_in(tmp_path / "target")

@@ -1,0 +1,63 @@
+"""Real vLLM and real Inductor. What counts is that a cache is used, by the engine's own account."""
+
+import shutil
+
+import pytest
+
+from tests.processes import wait_until
+from tests.vllm.compiling import Compiling, host
+from tests.vllm.test_generation import TP2_EP, origins
+from tests.vllm.training import REFIT, publish, refit
+
+pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.compile_cache]
+
+
+def lines(replica, start):
+    return [line for log in replica.log() for line in log if line.startswith(start)]
+
+
+def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path):
+    model, options = checkpoint("moe"), {"kind": Compiling, **TP2_EP, **REFIT}
+    source = start(model, env=host(tmp_path / "source"), **options)
+    assert all(account["compiled"] == 1 for account in source.account())
+    wait_until(lambda: lines(source, "caches shared"))
+    # A file that named the source's folder would otherwise still work.
+    shutil.move(tmp_path / "source/vllm/torch_compile_cache", tmp_path / "moved")
+
+    target = start(model, env=host(tmp_path / "elsewhere", MX_TOPOLOGY="rack=2"), **options)
+    assert target.account() == [{"compiled": 0, "loaded": 1, "graph misses": 0, "compiler runs": []}] * 2, target.log()
+    assert origins(target) == [["peer"]] * 2 and len(lines(target, "caches installed")) == 1
+    shutil.move(tmp_path / "moved", tmp_path / "source/vllm/torch_compile_cache")
+    before = source.answers()
+    assert target.answers() == before
+
+    # Compiled code must see the weights of a refit too.
+    publish(trainers(1), 1, checkpoint("moe", 2))
+    refit(target, 1)
+    joiner = start(model, env=host(tmp_path / "third", MX_RUN="run"), **options)
+    assert origins(joiner) == [["peer"]] * 2 and all(account["compiled"] == 0 for account in joiner.account())
+    assert target.answers() == joiner.answers() != before
+
+    other = start(
+        model, env=host(tmp_path / "other"), before=stop_before_compiling, wait=False, max_num_seqs=7, **options
+    )
+    with pytest.raises(Exception, match=r"no source has this id.*differs in \S*vllm config"):
+        other.wait()
+    assert not list((tmp_path / "other/vllm").glob("torch_compile_cache/**/*"))
+
+
+def stop_before_compiling():
+    """It would only compile as the first replica did, which takes most of this test's time."""
+    import logging
+
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    seen = []
+    handler = logging.Handler()
+    handler.emit = lambda record: seen.append(record.getMessage())
+    logging.getLogger("modelexpress").addHandler(handler)
+
+    def stop(worker):
+        raise RuntimeError(" ".join(seen))
+
+    CPUWorker.determine_available_memory = stop
