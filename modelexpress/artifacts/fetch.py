@@ -1,6 +1,5 @@
 """Pulls an archive, as weights of one tensor."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from modelexpress import limits, p2p_pb2
 from modelexpress.artifacts.trust import Trust
 from modelexpress.errors import CacheError, SourceError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.peer.find import reach
+from modelexpress.peer.find import living_first, reach
 from modelexpress.peer.node import Node
 from modelexpress.peer.pull import Pull
 from modelexpress.peer.share import Shard
@@ -51,14 +50,13 @@ def _slots(ref: p2p_pb2.SourceInstanceRef) -> list[str]:
     return ref.topology.get(labels.SLOTS, "").split()
 
 
-def _candidates(identity: SourceIdentity, slot: str, node: Node) -> Iterator[p2p_pb2.SourceInstanceRef]:
+def _candidates(identity: SourceIdentity, slot: str, node: Node) -> list[p2p_pb2.SourceInstanceRef]:
     """Hosts that have our slot's files come first. Targets choose alike, so that they can relay to each other."""
     request = p2p_pb2.ListSourcesRequest(
         identity=to_wire(identity), status_filter=p2p_pb2.SOURCE_STATUS_READY, limit=_LISTED
     )
     refs = node.registry.call("ListSources", request).instances
-    recent = max((ref.updated_at for ref in refs), default=0) - 2000 * node.settings.heartbeat_interval_secs
-    yield from sorted(refs, key=lambda ref: (ref.updated_at < recent, slot not in _slots(ref), ref.worker_id))[:_TRIED]
+    return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), node.settings)[:_TRIED]
 
 
 def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust) -> torch.Tensor:

@@ -4,7 +4,7 @@ import functools
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
@@ -89,11 +89,9 @@ class Finder:
             if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
                 self.failures.setdefault(ref.worker_id, why)
         random.Random().shuffle(refs)
-        # A worker that has missed heartbeats is listed for a while yet, but is most likely dead.
-        recent = max((ref.updated_at for ref in refs), default=0) - 2000 * self._settings.heartbeat_interval_secs
         seen: Counter[str] = Counter()
         turns = {}
-        for ref in sorted(refs, key=lambda ref: ref.updated_at < recent):
+        for ref in living_first(refs, self._settings):
             seen[manifest := ref.topology.get(labels.MANIFEST, "")] += 1
             turns[ref.worker_id] = seen[manifest]
         return sorted(turns, key=turns.__getitem__)
@@ -117,6 +115,12 @@ class Finder:
                 except SourceError as error:
                     self.failures[worker_id] = str(error)
         return sources
+
+
+def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> list[pb.SourceInstanceRef]:
+    """A worker that has missed heartbeats is listed for a while yet, but is most likely dead."""
+    recent = max((ref.updated_at for ref in refs), default=0) - 2000 * settings.heartbeat_interval_secs
+    return sorted(refs, key=lambda ref: ref.updated_at < recent)
 
 
 def reach(

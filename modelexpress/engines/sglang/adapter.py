@@ -13,12 +13,12 @@ from torch import nn
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import caches
-from modelexpress.engines.models import empty_parameters, reclaim
+from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
 from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
-from modelexpress.errors import IdentityError, LoadError, SettingsError, WeightsError
+from modelexpress.errors import IdentityError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node, shared_node
 from modelexpress.peer.vote import Ballot, vote
@@ -109,8 +109,7 @@ class SglangAdapter:
         self._storage.read_into(self.model, reason)
 
     def discover_loaded(self) -> Weights:
-        if self._storage.revision() != self._revision:
-            raise LoadError("the checkpoint changed while it was being read")
+        require_same_checkpoint(self._revision, self._storage.revision())
         return self._discover()
 
     def _discover(self) -> Weights:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.models import require_same_checkpoint
 from modelexpress.engines.trtllm.identity import describe_shard, source_identity
 from modelexpress.engines.trtllm.ranks import Ranks
 from modelexpress.engines.trtllm.request import Request
@@ -101,8 +102,8 @@ class TrtllmAdapter:
 
     def discover_loaded(self) -> Weights:
         folder, override = self._request.checkpoint_dir, self.node.settings.model_revision
-        if self._was_read and revision_of(folder, override=override) != self._revision:
-            raise LoadError("the checkpoint changed while it was being read")
+        if self._was_read:
+            require_same_checkpoint(self._revision, revision_of(folder, override=override))
         return weights_of(self._model, self._facts)
 
     def hints(self) -> Mapping[str, str]:

@@ -11,14 +11,14 @@ from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.models import empty_parameters, reclaim
+from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
 from modelexpress.engines.vllm.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.vllm.identity import source_identity, takes_refits, topology_of
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.storage import Storage
 from modelexpress.engines.vllm.undo import BuildMarks
-from modelexpress.errors import LoadError, ModelExpressError, WeightsError
+from modelexpress.errors import ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node, shared_node
 from modelexpress.settings import Settings
@@ -96,8 +96,7 @@ class VllmAdapter(Ranks):
         return self._model
 
     def discover_loaded(self) -> Weights:
-        if self._storage.revision() != self._revision:
-            raise LoadError("the checkpoint changed while it was being read")
+        require_same_checkpoint(self._revision, self._storage.revision())
         return self.discover()
 
     @property
