@@ -1,6 +1,7 @@
 """The host memory that updates add to a real vLLM rank."""
 
 import contextlib
+import ctypes
 import gc
 import tempfile
 from pathlib import Path
@@ -22,6 +23,11 @@ VERSIONS = 100
 def held(rank):
     gc.collect()
     return anonymous_bytes()
+
+
+def held_after_trim(rank):
+    ctypes.CDLL(None).malloc_trim(0)
+    return held(rank)
 
 
 def watch(rank):
@@ -49,17 +55,18 @@ def run():
         first = replica.answers()
         trainer = stack.enter_context(mx.Trainer("run", settings=mx.Settings(server_address=registry.address)))
 
-        (before,), after = replica.run(held), []
+        (before,), after = replica.run(held_after_trim), []
         replica.run(watch)
         for version in range(1, VERSIONS + 1):
             trainer.publish(version, weights[version % 2])
             refit(replica, version)
             if version % 10 == 0:
-                after += replica.run(held)
+                untrimmed = replica.run(held)[0] - before
+                after += replica.run(held_after_trim)
         (highest,) = replica.run(peak)
         if replica.answers() != first:
             raise RuntimeError("the last version does not answer like the checkpoint")
 
-    beside = f"a shard of {shard / 1e6:.0f} MB; at its peak {highest / shard:.2f}"
+    beside = f"shard {shard / 1e6:.0f} MB; {untrimmed / shard:.2f} before malloc_trim; peak {highest / shard:.2f}"
     yield at_most("Refit: extra host memory on a vLLM rank, in shards", (after[-1] - before) / shard, 1.1, beside)
     yield at_most("The same, its growth from version 10 to 100", (after[-1] - after[0]) / shard, 0.05)

@@ -4,8 +4,9 @@ Views of a stand-in cost nothing. Any other operation reads the elements that it
 notes which those are, and a `Replay` supplies them.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -45,18 +46,39 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: _Arguments = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        # Under inference mode, operations such as reshape arrive before it is decided whether they copy.
-        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Deferred))
-        if torch.Tag.inplace_view in func.tags:
+        kwargs, role = kwargs or {}, _role(func)
+        if role == "composite":
+            return func.decompose(*args, **kwargs)
+        if role == "view":
+            return args[0]._viewed(func(args[0]._meta, *args[1:], **kwargs))
+        first = next(leaf for leaf in _leaves(args, kwargs) if isinstance(leaf, Deferred))
+        if role == "reshapes in place":
             raise RefitError(f"the engine reshapes {first._origin} in place, with {func}, which a refit cannot follow")
-        if func.is_view and func is not torch.ops.aten.view.dtype:
-            views = func(first._meta, *args[1:], **kwargs)
-            with torch.inference_mode(first.is_inference()):
-                return tree_map_only(torch.Tensor, lambda meta: Deferred(first._reader, first._origin, meta), views)
         return first._reader.run(func, args, kwargs)
+
+    def _viewed(self, meta: Any) -> Any:
+        if not isinstance(meta, torch.Tensor):
+            return list(map(self._viewed, meta))
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return Deferred(self._reader, self._origin, meta)
+        with torch.inference_mode(self.is_inference()):
+            return Deferred(self._reader, self._origin, meta)
+
+
+@functools.cache
+def _role(func: Any) -> str:
+    """An install makes several calls for each tensor, while the engine is paused."""
+    if torch.Tag.inplace_view in func.tags:
+        return "reshapes in place"
+    if not func.is_view or func is torch.ops.aten.view.dtype:
+        return "reads"
+    # Under inference mode, operations such as reshape arrive before it is decided whether they copy.
+    return "composite" if func._can_decompose() else "view"
+
+
+def _leaves(args: _Arguments, kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    yield from args
+    yield from tree_leaves((args, kwargs))
 
 
 def written(func: Any, args: _Arguments, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -137,7 +159,8 @@ class Replay:
         if sum(boxes.volume(common) for common, _, _ in found) != boxes.volume(box):
             raise RefitError(f"the engine read {name}{boxes.text(box)}, which it did not when the refit was planned")
         for common, held, block in found:
-            into[boxes.within(common, box)].copy_(block[boxes.within(common, held)])
+            part = block if common == held else block[boxes.within(common, held)]
+            (into if common == box else into[boxes.within(common, box)]).copy_(part)
         return into
 
     def read(self, name: str, box: Box) -> torch.Tensor:
@@ -166,10 +189,14 @@ class Replay:
         """Does the usual copy, of a plain block, with no copy in between."""
         if isinstance(into, Deferred):
             return False
-        if into.is_meta or not tensor.numel():
+        if into.is_meta or not tensor._meta.numel():
             return True
         name = str(tensor._origin)
-        box, stride, _ = footprint(self._forms[name].shape, tensor._meta)
+        meta, whole = tensor._meta, self._forms[name].shape
+        if meta.shape == into.shape == whole and meta.is_contiguous() and name not in self._edited:
+            self._fill(into, name, boxes.whole(whole))
+            return True
+        box, stride, _ = footprint(whole, meta)
         shape = boxes.shape_of(box)
         in_order = torch.empty_strided(tensor.shape, stride, device="meta").is_contiguous()
         alike = len({tuple(n for n in sizes if n != 1) for sizes in (shape, tensor.shape, into.shape)}) == 1

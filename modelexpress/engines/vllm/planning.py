@@ -1,6 +1,7 @@
 """Runs a model's own `load_weights` on meta tensors, to see what it reads and what it fills."""
 
 import contextlib
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _NAMED = 3
 class Plan:
     kept: list[str]  # Parameters that keep the values they had.
     tied: list[list[str]]  # Tensors of the version that end in one parameter.
+    writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
 
     def check(self, receiver: Receiver) -> None:
         for first, *others in self.tied:
@@ -40,8 +42,9 @@ class Plan:
 def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> Plan:
     """Changes nothing in the model, but must not run beside a forward pass."""
     live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    with receiver.planning(version) as tensors, _as_in_checkpoint(model), torch.no_grad():
-        with _Writes() as writes:
+    writes = _Writes()
+    with receiver.planning(version) as tensors, _as_in_checkpoint(model, writes), torch.no_grad():
+        with writes:
             type(model).load_weights(model, iter(tensors))  # type: ignore[attr-defined]
         twins = dict(model.named_parameters(remove_duplicate=False))
         # Tied parameters have a twin each, and filling one fills both.
@@ -64,7 +67,8 @@ def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str =
                 f"{version.stamp} does not fill {', '.join(lacking[:_NAMED])}{more}. "
                 "Publish every tensor of the checkpoint, frozen ones too."
             )
-    return Plan(kept, [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1])
+    tied = [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1]
+    return Plan(kept, tied, writes.some_are_direct)
 
 
 def _layer_of(model: nn.Module, parameter: str) -> nn.Module:
@@ -72,7 +76,7 @@ def _layer_of(model: nn.Module, parameter: str) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _as_in_checkpoint(model: nn.Module) -> Iterator[None]:
+def _as_in_checkpoint(model: nn.Module, writes: "_Writes") -> Iterator[None]:
     """Gives every layer meta tensors in the form that its loaders expect, and afterwards undoes whatever was set."""
     saved = [(layer, dict(vars(layer))) for layer in model.modules()]
     try:
@@ -81,7 +85,7 @@ def _as_in_checkpoint(model: nn.Module) -> Iterator[None]:
                 vars(layer)[table] = vars(layer)[table].copy()
             meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
             for tensors in (layer._parameters, layer._buffers):
-                tensors.update({name: _twin(tensor) for name, tensor in tensors.items() if tensor is not None})
+                tensors.update({name: writes.twin(tensor) for name, tensor in tensors.items() if tensor is not None})
         vars(model)["_do_torchao_reload"] = False
         yield
     finally:
@@ -90,22 +94,32 @@ def _as_in_checkpoint(model: nn.Module) -> Iterator[None]:
             vars(layer).update(before)
 
 
-def _twin(tensor: torch.Tensor) -> Any:
-    twin = meta.to_meta_tensor(tensor)
-    if hasattr(twin, "weight_loader"):  # An earlier reload leaves its wrapper on.
-        twin.weight_loader = layerwise._get_original_loader(twin)
-    return twin
-
-
 class _Writes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._views: defaultdict[int, set[tuple[int, torch.Size, tuple[int, ...]]]] = defaultdict(set)
         self._origins: defaultdict[int, set[str]] = defaultdict(set)
+        self._loader_depth, self.some_are_direct = 0, False
+
+    def twin(self, tensor: torch.Tensor) -> Any:
+        twin = meta.to_meta_tensor(tensor)
+        load = layerwise._get_original_loader(twin)  # An earlier reload leaves its wrapper on.
+
+        @functools.wraps(load, assigned=("__doc__",))
+        def weight_loader(*args: Any, **kwargs: Any) -> Any:
+            self._loader_depth += 1
+            try:
+                return load(*args, **kwargs)
+            finally:
+                self._loader_depth -= 1
+
+        twin.weight_loader = weight_loader
+        return twin
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for view in written(func, args, kwargs or {}) if func._schema.is_mutable else ():
             if view.is_meta:
+                self.some_are_direct |= not self._loader_depth
                 self._views[view.untyped_storage()._cdata].add((int(view.storage_offset()), view.shape, view.stride()))
                 self._origins[view.untyped_storage()._cdata].update(origins(args))
         return func(*args, **kwargs or {})

@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.vllm.cpu_reload import refuse_int8, repacking
 from modelexpress.engines.vllm.fields import PARALLEL_MOVES_WEIGHTS
+from modelexpress.engines.vllm.planning import Plan
 from modelexpress.errors import RefitError
 from modelexpress.refit.deferred import written
 from modelexpress.refit.receiver import Tensors
@@ -33,7 +34,7 @@ def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> 
         refuse_int8(model)
 
 
-def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors) -> None:
+def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors, plan: Plan) -> None:
     """Every tensor keeps its address. After a failure the model holds a mixture, and can be reloaded again."""
     materialize = meta.materialize_meta_tensor
 
@@ -51,7 +52,7 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
     ):
         try:
             reload.start_reload(model) if _HAS_MODES else reload.initialize_layerwise_reload(model)
-            with _DirectWrites(model).followed():
+            with _DirectWrites(model).followed() if plan.writes_directly else contextlib.nullcontext():
                 model.load_weights(iter(tensors))
             if _HAS_MODES:
                 reload.finish_reload(model, model_config, device)

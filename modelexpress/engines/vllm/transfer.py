@@ -115,7 +115,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
     def _install(self, receiver: Receiver) -> None:
         versions = Versions.of(self.model)
         with versions.reloading() if versions else contextlib.nullcontext(), receiver.tensors() as tensors:
-            reload.install(self.model, self.model_config, self.device, tensors)
+            reload.install(self.model, self.model_config, self.device, tensors, self._following.plan)
         torch.accelerator.synchronize()
 
     def finish_weight_update(self) -> None:
