@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import struct
+import threading
 import time
 
 import pytest
@@ -31,6 +32,10 @@ FINISHED = {
     "home/.cache/flashinfer/cubins/a/b.cubin": "downloaded",
     f"home/.tilelang/cache/0.1/kernels/{'e' * 64}/kernel_lib.so": "tile",
     "cute/cute_dsl_1.mlir": "",
+    "home/.cache/flashinfer/0.7/90a/cached_ops/gemm_sm90_cute_dsl/meta.json": "{}",
+    "home/.cache/flashinfer/0.7/90a/cached_ops/gemm_sm90_cute_dsl/kernel.o": "object",
+    "home/.cache/flashinfer/autotune/v2/tactics.json": "{}",
+    "home/.cache/sglang/jit/norm/key/deps-1/norm.so": "library",
 }
 UNFINISHED = {
     f"{AOT}/rank_0_0/model.77.tmp": "half",
@@ -40,6 +45,7 @@ UNFINISHED = {
     "engine/deep_gemm/tmp/1-2/kernel.cubin": "half",
     "home/.cache/flashinfer/0.7/90a/cached_ops/building/build.ninja": "no library yet",
     "home/.tilelang/cache/0.1/.staging/x/kernel_lib.so": "half",
+    "home/.cache/sglang/jit/norm/key/.staging-1/norm.so": "half",
     "inductor/precompiled_headers/x.h.gch": "large",
 }
 NINJA = {"home/.cache/flashinfer/0.7/90a/cached_ops/op/op.so": "library"}
@@ -148,7 +154,7 @@ def test_triton_uses_a_cache_from_another_root(registry, spawn, tmp_path):
 def test_another_setting_takes_only_the_libraries_caches(source, spawn, tmp_path):
     source()
     assert "differs in extra_parameters.setting (b here, a there)" in spawn(Rank, tmp_path / "t", key="b").install()
-    assert files_in(tmp_path / "t").keys() == {n for n in FINISHED if AOT not in n and "autotune" not in n}
+    assert files_in(tmp_path / "t").keys() == {n for n in FINISHED if AOT not in n and "autotune_cache" not in n}
 
 
 def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, tmp_path):
@@ -164,7 +170,7 @@ def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, t
 
 def test_one_rank_of_a_host_installs_and_one_shares_once_all_have_warmed_up(source, spawn, tmp_path):
     first = source()
-    ranks = [spawn(Rank, tmp_path / "target", "0_0") for _ in range(3)]
+    ranks = [spawn(Rank, tmp_path / "target", f"{rank}_0") for rank in (4, 5, 6)]
     assert "".join(finish_all([rank.begin("install") for rank in ranks])).count("caches installed") == 2
     first.kill()
     for rank in ranks[:2]:
@@ -213,6 +219,47 @@ def test_a_target_killed_midway_leaves_no_partial_entry(moment, source, spawn, t
         os.utime(staging, (0, 0))
     spawn(Rank, tmp_path / "target").install()
     assert files_in(tmp_path / "target") == FINISHED and not list((tmp_path / "target").rglob(".modelexpress-*"))
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_an_entry_of_several_files_appears_at_once(steps, tmp_path, monkeypatch):
+    plant(tmp_path / "source", {f"{entry}/{name}": "" for entry in "abcd" for name in "xyz"})
+    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    caches, allowed = (
+        archive.unpack(archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().data),
+        iter(range(steps)),
+    )
+
+    def limited(call):
+        return lambda *args: call(*args) if next(allowed, None) is not None else os.stat("")
+
+    monkeypatch.setattr(os, "rename", limited(os.rename))
+    monkeypatch.setattr(os, "link", limited(os.link))
+    with pytest.raises(CacheError):
+        install.install(caches, {triton: tmp_path / "target"})
+    assert [len(list(entry.iterdir())) for entry in (tmp_path / "target").iterdir()] == [3] * steps
+
+
+def keep_writing(rank):
+    def write():
+        for _ in range(3000):
+            with open(rank.folder / "cute/growing", "a") as file:
+                file.write("x")
+            time.sleep(0.005)
+
+    exchange._QUIET_SECONDS = 0.5
+    threading.Thread(target=write, daemon=True).start()
+
+
+def test_a_file_that_is_still_being_written_and_unused_graphs_are_left_out(registry, spawn, tmp_path):
+    plant(tmp_path / "source", {"cute/done": "", "cute/growing": "", f"{AOT}x/rank_0_0/model": ""})
+    source = spawn(Rank, tmp_path / "source")
+    source.install()
+    source.run(keep_writing)
+    source.warm_up()
+    wait_until(source.shared)
+    spawn(Rank, tmp_path / "target").install()
+    assert list(files_in(tmp_path / "target")) == ["cute/done"]
 
 
 def flip_a_bit(rank):

@@ -38,7 +38,7 @@ class Exchange:
         self._identity, self._slot, self._node = identity, slot, node
         # Now, since an engine redirects some of these once it compiles.
         self._roots = {kind: root for kind in kinds if (root := kind.root(engine_root))}
-        self._host = Host(engine_root, identity.mx_source_id)
+        self._host = Host(engine_root, identity.mx_source_id, self._roots.values())
         self._compiling = self._host.compiling()
         self._compiling.take(shared=True, wait=_QUIET_SECONDS)
         self._closed = threading.Event()
@@ -51,7 +51,9 @@ class Exchange:
         with self._host.turn_to_install(self._slot, PATIENCE_SECONDS) as installed:
             if installed is None:
                 return
-            if not (fetched := fetch(self._identity, self._slot, self._node, trust)):
+            if not (fetched := fetch(self._identity, self._slot, self._node, trust, only_for_slot=bool(installed))):
+                if installed:  # Nobody has more for this rank than another has just installed.
+                    return
                 reason = "; ".join(
                     filter(None, ["no source has this id", near_miss(self._node.registry, self._identity)])
                 )

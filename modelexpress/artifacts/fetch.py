@@ -1,12 +1,13 @@
 """Pulls an archive, as weights of one tensor."""
 
+import time
 from typing import NamedTuple
 
 import torch
 
 from modelexpress import limits, p2p_pb2
 from modelexpress.artifacts.trust import Trust
-from modelexpress.errors import CacheError, SourceError
+from modelexpress.errors import CacheError, LoadError, SourceError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.find import living_first, reach
 from modelexpress.peer.node import Node
@@ -33,12 +34,17 @@ def as_weights(archive: torch.Tensor) -> Weights:
     return Weights({"the archive": archive}, {})
 
 
-def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust) -> Fetched | None:
+def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust, *, only_for_slot: bool) -> Fetched | None:
     """None if nobody shares these caches."""
     failures: dict[str, str] = {}
+    deadline = time.monotonic() + PATIENCE_SECONDS
     for ref in _candidates(identity, slot, node):
+        if only_for_slot and slot not in _slots(ref):
+            continue
         try:
-            return Fetched(_pull(identity, ref.worker_id, node, trust), ref.worker_id, _slots(ref))
+            return Fetched(_pull(identity, ref.worker_id, node, trust, deadline), ref.worker_id, _slots(ref))
+        except LoadError:
+            raise CacheError(f"they did not arrive within {PATIENCE_SECONDS} s") from None
         except SourceError as error:
             failures[ref.worker_id] = str(error)
     if failures:
@@ -59,7 +65,7 @@ def _candidates(identity: SourceIdentity, slot: str, node: Node) -> list[p2p_pb2
     return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), node.settings)[:_TRIED]
 
 
-def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust) -> torch.Tensor:
+def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust, deadline: float) -> torch.Tensor:
     source = reach(node.registry, identity, 0, worker_id, node.settings, trust.admits)
     size = source.description.hints.get(SIZE_HINT, "")
     if not (size.isascii() and size.isdigit() and len(size) < 20 and int(size)):
@@ -68,8 +74,7 @@ def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust) ->
     archive, failures = host_buffer(int(size)), dict[str, str]()
     source.check_layout(weights := as_weights(archive))
     shard = Shard(identity, 0, weights, source.manifest, {SIZE_HINT: size})
-    limit = min(node.settings.transfer_timeout, PATIENCE_SECONDS)
-    settings = node.settings.model_copy(update={"transfer_timeout": limit})
+    settings = node.settings.model_copy(update={"transfer_timeout": deadline - time.monotonic()})
     complete, relay = Pull(shard, [source], {}, failures, node.registry, settings, trust.admits).run()
     if relay:
         relay.withdraw()

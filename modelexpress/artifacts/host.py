@@ -4,11 +4,13 @@ locks, which also end with a process that dies."""
 import contextlib
 import fcntl
 import os
+import socket
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from modelexpress.errors import CacheError
+from modelexpress.identity.source import short_digest
 
 _POLL_SECONDS = 0.05
 # The ranks of a replica start within this of each other.
@@ -40,8 +42,10 @@ class Lock:
 class Host:
     """A slot names a rank's place in its replica, such as `3_0`, for which an engine may keep files of its own."""
 
-    def __init__(self, engine_root: Path, source_id: str) -> None:
-        self._common, self._own = engine_root / "modelexpress", engine_root / "modelexpress" / source_id
+    def __init__(self, engine_root: Path, source_id: str, roots: Iterable[Path]) -> None:
+        # Pods that share the engine's folder may each have their own of the other `roots`.
+        place = short_digest(str([socket.gethostname(), *roots]))
+        self._common, self._own = engine_root / "modelexpress", engine_root / "modelexpress" / f"{source_id}-{place}"
 
     def compiling(self) -> Lock:
         """Each rank has a share of it until it has warmed up."""
@@ -56,17 +60,17 @@ class Host:
 
     @contextlib.contextmanager
     def turn_to_install(self, slot: str, patience: float) -> Iterator[list[str] | None]:
-        """None if another rank has just done it, or tried. Otherwise a list to put the installed slots in."""
+        """None if another rank has just done it, or tried. Otherwise the slots just installed, to be added to."""
         arrived = time.time()
         with contextlib.closing(Lock(self._own / "installing")) as lock:
             if not lock.take(wait=patience):
                 raise CacheError(f"another rank has been installing for {patience:g} s")
             lock.file.seek(0)
             ended, slots = os.fstat(lock.file.fileno()).st_mtime, lock.file.read().split()
-            if slots and (ended >= arrived if slots == ["-"] else slot in slots and arrived - ended < _RECENT_SECONDS):
+            installed = slots if slots != ["-"] and arrived - ended < _RECENT_SECONDS else []
+            if slot in installed or (slots == ["-"] and ended >= arrived):
                 yield None
                 return
-            installed: list[str] = []
             try:
                 yield installed
             finally:

@@ -11,7 +11,7 @@ from pathlib import Path
 STAGING_PREFIX = ".modelexpress-"
 _NOTHING = "(?!)"
 # Locks, logs and what is still being written, by the name of a file or of any folder above it.
-_UNFINISHED = re.compile(r"\.?(locks?|tmp|staging)|\.?tmp[._].*|.*\.(lock|tmp|partial|log)|\.modelexpress-.*")
+_UNFINISHED = re.compile(r"\.?(locks?|tmp|staging)|\.?tmp[._].*|.*\.(lock|tmp|partial|log)|\.(modelexpress|staging)-.*")
 _TRITON_GROUPS = r"(.*/)?__grp__[^/]*"
 
 
@@ -24,6 +24,7 @@ class Kind:
     skipped: str = _NOTHING
     rewritten: str = _NOTHING  # Text files that hold absolute paths.
     is_movable: bool = True
+    only_used: bool = False  # Whether its folders are for one model each, of which an engine may say which it uses.
     follows_engine: bool = False  # Whether it is keyed on the engine's settings, and not on each kernel's source.
 
     def root(self, engine_root: Path) -> Path | None:
@@ -56,6 +57,7 @@ KINDS = [
         ("$ENGINE/torch_compile_cache",),
         entries=r".*/rank_\d+_\d+|.*/triton(_cache|/\d+)/[^/]+",
         rewritten=rf"{_TRITON_GROUPS}|.*/(vllm|sglang)_compile_cache\.py",
+        only_used=True,
         follows_engine=True,
     ),
     Kind(
@@ -83,18 +85,26 @@ KINDS = [
         entries=r"cache/[^/]+",
         finished=r".*\.cubin",
     ),
-    # Ninja rebuilds when a command differs, and the commands hold absolute paths.
     Kind(
         "flashinfer",
         _FLASHINFER,
         entries=r".*/cached_ops/[^/]+",
         finished=r".*\.so",
-        skipped="cubins",
-        is_movable=False,
+        skipped="cubins|autotune|.*_cute_dsl",
+        is_movable=False,  # Ninja rebuilds when a command differs, and the commands hold absolute paths.
     ),
+    Kind(
+        "flashinfer-cute",
+        _FLASHINFER,
+        entries=r".*_cute_dsl",
+        finished=r".*/meta\.json",
+        skipped=r"cubins|autotune|.*/generated|.*/cached_ops/[^/]+(?<!_cute_dsl)",
+    ),
+    Kind("flashinfer-tactics", ("$FLASHINFER_AUTOTUNE_CACHE_DIR", *(f"{root}/autotune" for root in _FLASHINFER))),
     Kind("flashinfer-cubins", ("$FLASHINFER_CUBIN_DIR", *(f"{root}/cubins" for root in _FLASHINFER))),
     Kind("tilelang", ("$TILELANG_CACHE_DIR", "~/.tilelang/cache"), entries=r"(.*/)?[0-9a-f]{64}"),
     Kind("cute", ("$CUTE_DSL_CACHE_DIR", "$TMP/$USER/cutlass_python_cache")),
     Kind("cute-attention", ("$FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", "$TMP/$USER/flash_attention_cute_dsl_cache")),
+    Kind("sglang-jit", ("$SGLANG_JIT_CACHE_DIR", "~/.cache/sglang/jit"), entries=r".*/deps-[^/]+", finished=r".*\.so"),
     Kind("sglang-cute", ("$SGLANG_CUTE_AOT_CACHE_DIR", "$ENGINE/cute_aot")),
 ]

@@ -28,10 +28,10 @@ class Entry(NamedTuple):
 
 
 def entries(kind: Kind, root: Path, used: Sequence[str] = ()) -> Iterator[Entry]:
-    """Never follows a link. If some of the `used` folders lie in this cache, the rest of it is another model's."""
-    inside = [os.path.relpath(folder, root) for folder in used if Path(folder).is_relative_to(root)]
-    for start in sorted(set(inside)) if inside and kind.follows_engine else [""]:
-        for files in _groups(kind, root, start and f"{start}/"):
+    """Never follows a link."""
+    starts = {Path(folder).relative_to(root) for folder in used if Path(folder).is_relative_to(root)}
+    for start in sorted(starts) if kind.only_used and Path() not in starts else [Path()]:
+        for files in _groups(kind, root, "".join(f"{part}/" for part in start.parts)):
             yield Entry(kind, root, tuple(files))
 
 

@@ -11,7 +11,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import expected_ranks
-from modelexpress.refit.names import Stamp
+from modelexpress.refit.names import TRAINER_PREFIX, Stamp
 from modelexpress.registry import catalog, labels
 from modelexpress.registry.client import Connection, for_commands
 from modelexpress.settings import Settings
@@ -91,6 +91,8 @@ def _lines(survey: Json, registry: Connection) -> Iterable[str]:
             )
             yield ""
             continue
+        if source["model_name"].startswith(TRAINER_PREFIX):
+            layout = f"{source['identity']['tensor_parallel_size']} rank(s)"
         version = f"  {stamp}" if (stamp := Stamp.of(source["identity"]["revision"])) else ""
         yield plain(f"{title}  {layout}  {source['replicas']} whole replica(s){version}")
         rows: list[Sequence[object]] = [("rank", "copies", "from storage", "readers", "")]

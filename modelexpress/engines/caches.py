@@ -1,5 +1,6 @@
 """An engine's compile caches. Nothing that goes wrong here does more than leave the engine to compile."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -49,7 +50,8 @@ class Caches:
     """A rank has one. The libraries' caches suit more replicas than the engine's, so each set is an exchange."""
 
     def __init__(self) -> None:
-        self.used: set[str] = set()  # The folders of the engine's cache that this rank reads or writes, if known.
+        self.used: set[str] = set()  # The folders of the engine's cache that this rank reads or writes.
+        self.notes: dict[Path, str] = {}  # Files to add to those folders once they are finished.
         self._exchanges: list[Exchange] = []
         self._warming: list[Exchange] = []
 
@@ -72,11 +74,15 @@ class Caches:
         ]:
             identity = dataclasses.replace(model, mx_source_type=source_type, extra_parameters=extras)
             kinds = [kind for kind in KINDS if kind.follows_engine == follows_engine]
-            self._exchanges.append(exchange := Exchange(identity, kinds, root, slot, node))
+            self._exchanges.append(exchange := Exchange(identity, kinds, root, slot if follows_engine else "any", node))
             self._warming.append(exchange)
             _or_warn("caches not installed", lambda: exchange.install(trust))
 
     def warmed_up(self) -> None:
+        while self.notes:
+            path, text = self.notes.popitem()
+            with contextlib.suppress(OSError):  # With its cache turned off, an engine makes no folder.
+                path.write_text(text)
         while self._warming:
             _or_warn("caches not shared", lambda: self._warming.pop().warmed_up(sorted(self.used)))
 

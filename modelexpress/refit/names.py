@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from modelexpress.errors import SettingsError
 from modelexpress.identity.source import SourceIdentity
 
+TRAINER_PREFIX = "trainer of "
 _NAME = r"[A-Za-z0-9_.:/+-]{1,100}"
 
 
@@ -16,7 +17,7 @@ def checked(what: str, name: object) -> str:
 
 
 def trainer_identity(run: str, world_size: int = 1) -> SourceIdentity:
-    return SourceIdentity(model_name=f"trainer of {run}", tensor_parallel_size=world_size)
+    return SourceIdentity(model_name=TRAINER_PREFIX + run, tensor_parallel_size=world_size)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tests.vllm.ranks import Rank
 
 def host(folder, **settings):
     """TMPDIR is left alone, so that all have the precompiled headers. They only make a compile quicker."""
-    folders = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+    folders = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_HOME": "home"}
     return {"MX_ARTIFACT_TRANSFER": "1", **{name: str(folder / part) for name, part in folders.items()}, **settings}
 
 

@@ -1,9 +1,11 @@
 """Real vLLM and real Inductor. What counts is that a cache is used, by the engine's own account."""
 
+import os
 import shutil
 
 import pytest
 
+from modelexpress.engines.caches import Caches
 from tests.processes import wait_until
 from tests.vllm.compiling import Compiling, host
 from tests.vllm.test_generation import TP2_EP, origins
@@ -28,6 +30,7 @@ def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path
     assert target.account() == [{"compiled": 0, "loaded": 1, "graph misses": 0, "compiler runs": []}] * 2, target.log()
     assert origins(target) == [["peer"]] * 2 and len(lines(target, "caches installed")) == 1
     shutil.move(tmp_path / "moved", tmp_path / "source/vllm/torch_compile_cache")
+    assert target.run(triton_folder) == [str(tmp_path / "elsewhere/home/.triton/cache")] * 2
     before = source.answers()
     assert target.answers() == before
 
@@ -44,6 +47,23 @@ def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path
     with pytest.raises(Exception, match=r"no source has this id.*differs in \S*vllm config"):
         other.wait()
     assert not list((tmp_path / "other/vllm").glob("torch_compile_cache/**/*"))
+
+
+def test_a_graph_for_another_device_index_is_not_used(tmp_path, monkeypatch):
+    """The index is made up, since there is no GPU."""
+    from modelexpress.engines.vllm import caches
+
+    monkeypatch.setattr(caches, "caches", Caches())
+    (graph := tmp_path / "key/rank_0_0/model").parent.mkdir(parents=True)
+    graph.touch()
+    for index, is_kept in [(0, True), (0, True), (4, False)]:
+        monkeypatch.setattr(caches, "_device_index", lambda index=index: index)
+        assert caches._load_aot(lambda model, path: os.path.exists(path), None, str(graph)) == is_kept
+        caches.caches.warmed_up()
+
+
+def triton_folder(rank):
+    return os.environ["TRITON_CACHE_DIR"]
 
 
 def stop_before_compiling():

@@ -1,6 +1,9 @@
 """The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
 
+import types
+
 import pytest
+import torch
 from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
@@ -50,3 +53,28 @@ def test_moving_experts_are_refused(checkpoint, trainers, start):
     replica.run(balance_experts)
     publish(trainers(1), 1, checkpoint("dense"))
     assert "enable_eplb moves experts" in replica.run(failure_of_prefetch, 1)[0]
+
+
+class Writes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.scale = (torch.nn.Parameter(torch.ones(size), requires_grad=False) for size in (4, 1))
+
+    def load_weights(self, weights):
+        given, weight = dict(weights), self.weight
+        weight.zero_()
+        for _ in range(2):
+            weight[:3].copy_(given["weight"])
+        self.scale.weight_loader(self.scale, given["scale"])
+
+
+def test_writes_past_a_weight_loader_are_kept_and_counted_once():
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+    from modelexpress.engines.vllm import planning, reload
+
+    record_metadata_for_reloading(model := Writes())
+    address, tensors = model.weight.data_ptr(), [("weight", torch.full((3,), 2.0)), ("scale", torch.full((1,), 3.0))]
+    config = types.SimpleNamespace(dtype=torch.float32)
+    reload.install(model, config, torch.device("cpu"), tensors, planning.Plan([], [], writes_directly=True))
+    assert (model.weight.tolist(), model.scale.tolist(), model.weight.data_ptr()) == ([2, 2, 2, 0], [3], address)

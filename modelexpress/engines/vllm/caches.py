@@ -1,7 +1,11 @@
 """What vLLM's compile caches depend on, and which of them a rank uses."""
 
+import contextlib
 import functools
+import logging
 import os
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,10 +14,13 @@ import torch
 import vllm
 from vllm import envs
 
+from modelexpress.artifacts.kinds import KINDS
 from modelexpress.engines.caches import Description, caches
 from modelexpress.engines.lifecycle import Arguments, install
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.identity.source import Framework, SourceIdentity, exact, short_digest
+
+log = logging.getLogger(__name__)
 
 
 def describe(config: Any, model_name: str) -> Description:
@@ -24,6 +31,9 @@ def describe(config: Any, model_name: str) -> Description:
     install(backends.CompilerManager, {"initialize_cache": (_note_graph_folder, None)})
     if not isinstance(decorators._try_load_aot_compiled_fn, functools.partial):
         decorators._try_load_aot_compiled_fn = functools.partial(_load_aot, decorators._try_load_aot_compiled_fn)
+    # Otherwise a replica that compiles moves Triton's folder, and one that only loads a graph does not.
+    (triton,) = (kind.root(Path(envs.VLLM_CACHE_ROOT)) for kind in KINDS if kind.name == "triton")
+    os.environ["TRITON_CACHE_DIR"] = str(triton)
     parallel, model_config = config.parallel_config, config.model_config
     model = SourceIdentity(
         model_name=model_name,
@@ -47,12 +57,30 @@ def describe(config: Any, model_name: str) -> Description:
 
 def _note_graph_folder(arguments: Arguments) -> None:
     """It is <key>/rank_R_D/<prefix>."""
-    caches.used.add(str(Path(os.path.abspath(arguments["cache_dir"])).parents[1]))
+    folder = Path(os.path.abspath(arguments["cache_dir"]))
+    for rank_folder in [above for above in folder.parents if re.fullmatch(r"rank_\d+_\d+", above.name)][:1]:
+        _use(rank_folder)
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _use(rank_folder: Path) -> None:
+    """A graph holds its GPU's index, which is not in vLLM's key and which a peer's rank need not share."""
+    caches.used.add(str(rank_folder.parent))
+    note, device = rank_folder / "device_index", str(_device_index())
+    with contextlib.suppress(OSError):
+        if note.read_text() != device:
+            log.info("not using %s, which was compiled for another device index", rank_folder)
+            shutil.rmtree(rank_folder)
+    caches.notes[note] = device
+
+
+def _device_index() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
 
 def _load_aot(load: Any, model: Any, aot_compilation_path: str) -> Any:
     """The path is <key>/rank_R_D/model."""
-    caches.used.add(str(Path(os.path.abspath(aot_compilation_path)).parents[1]))
+    _use(Path(os.path.abspath(aot_compilation_path)).parent)
     read = torch.compiler.load_compiled_function
 
     def read_and_complete(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Installs a version through vLLM's own reload, and closes the gaps in that which would go unnoticed."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -70,6 +71,7 @@ class _DirectWrites(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_counting = False
+        self._copied: defaultdict[object, dict[object, int]] = defaultdict(dict)
         self._places = {
             tensor.untyped_storage()._cdata: (path, layer, name)
             for path, layer in model.named_modules()
@@ -103,7 +105,13 @@ class _DirectWrites(TorchDispatchMode):
         args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))
         func(*args, **kwargs)
         info = layerwise.get_layerwise_info(layer := place[1])
-        info.load_numel += changed[0].numel() if func is torch.ops.aten.copy_.default or not info.load_numel else 0
+        # Counting a value twice would finish the layer early, and vLLM would drop the rest of it.
+        view, copied = changed[0], self._copied[place]
+        if func is torch.ops.aten.copy_.default:
+            before, whole = sum(copied.values()), getattr(layer, place[2]).numel()
+            copied[view.storage_offset(), view.shape, view.stride()] = view.numel()
+            info.load_numel += min(sum(copied.values()), whole) - min(before, whole)
+        info.load_numel = info.load_numel or 0.5  # With none, vLLM would put the old values back.
         if info.load_numel >= info.load_numel_total:
             layerwise._layerwise_process(layer, info)
         return changed[0]
