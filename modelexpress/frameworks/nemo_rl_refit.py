@@ -119,7 +119,7 @@ class _Vote:
     it, so they vote in a run of their own: each publishes one tensor, whose name is its vote."""
 
     def __init__(self, run: str, rank: int, world_size: int, node: Node) -> None:
-        self._ballots = Run(run, node)
+        self._ballots = Run(run, node, role="rollout")
         self._voter = Trainer(run, rank, world_size, node.settings.model_copy(update={"transport": "tcp"}))
         self.close = self._voter.close
 
@@ -136,7 +136,6 @@ class _Vote:
         try:
             votes = self._ballots.find(version, expected=True).catalog.forms
         except RefitError as error:
-            why = str(error).rpartition("is not available: ")[2].replace("trainer rank", "rollout rank")
-            raise RefitError(f"{refusal}, since not every rank is known to have pulled it: {why}") from None
+            raise RefitError(f"{refusal}, since not every rank is known to have pulled it: {error}") from None
         if failed := [rank for rank in range(voter.world_size) if f"{rank} pulled" not in votes]:
             raise RefitError(f"{refusal}, since rollout rank {ranges(failed)} could not pull it. See the error there.")

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.driver import update_vllm
 from modelexpress.errors import ModelExpressError, RefitError
+from modelexpress.peer.vote import Ballot, Verdict, vote
 from modelexpress.refit.trainer import Trainer
 from modelexpress.settings import Settings
-from modelexpress.text import ranges
 
 
 class WeightUpdater:
@@ -43,7 +43,7 @@ class WeightUpdater:
         )
         self._engines: Sequence[Any] = ()
         self._metrics: dict[str, float] = {}
-        run = _gathered(run or f"vime-{secrets.token_hex(6)}")[0]
+        run = _vote(Ballot(Verdict.GO, str(run or f"vime-{secrets.token_hex(6)}"))).text
         _together(functools.partial(self._open, run, settings))
 
     def _open(self, run: str, settings: dict[str, Any]) -> None:
@@ -103,21 +103,18 @@ class WeightUpdater:
         update_vllm(self._trainer, [url for url in urls if url], pause="keep", optional=self._optional)
 
 
-def _gathered(text: str) -> list[str]:
+def _vote(ballot: Ballot) -> Ballot:
     from vime.utils.distributed_utils import get_gloo_group
 
-    texts = [""] * dist.get_world_size()
-    dist.all_gather_object(texts, text, group=get_gloo_group())
-    return texts
+    return vote([get_gloo_group()], ballot)
 
 
 def _together(step: Callable[[], None]) -> None:
     """A rank that left alone would keep the others waiting in vime's next collective."""
-    failure = ""
+    ours = Ballot(Verdict.GO)
     try:
         attempt(step)
     except ModelExpressError as error:
-        failure = str(error)
-    failures = _gathered(failure)
-    if first := next(filter(None, failures), ""):
-        raise RefitError(f"training rank {ranges([n for n, text in enumerate(failures) if text == first])}: {first}")
+        ours = Ballot(Verdict.STOP, f"training rank {dist.get_rank()}: {error}")
+    if (outcome := _vote(ours)).verdict != Verdict.GO:
+        raise RefitError(ours.text or outcome.text)

@@ -38,8 +38,9 @@ class Version:
 
 
 class Run:
-    def __init__(self, name: str, node: Node) -> None:
-        self.name, self._node = name, node
+    def __init__(self, name: str, node: Node, role: str = "trainer") -> None:
+        """`role` is what errors call a rank that is late or missing."""
+        self.name, self._node, self._role = name, node, role
         self._contacts: list[Contact] = []  # Once every rank has answered.
         self._catalog: tuple[list[str], Catalog] | None = None
 
@@ -60,7 +61,7 @@ class Run:
                 hopeful_at = now
             if now - hopeful_at > settings.stall_timeout or now - started > settings.transfer_timeout:
                 held = ", ".join(sorted({status.version for status in statuses} - {"", wanted}))
-                late = f"trainer rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
+                late = f"{self._role} rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
                 why = trouble or (late if behind else "its ranks have not published it equally often")
                 raise RefitError(
                     plain(f"{f'version {wanted}' if wanted else 'a version'} of {self.name} is not available: {why}")
@@ -89,7 +90,7 @@ class Run:
             return [], "the registry lists no trainer of this run"
         if missing := sorted(set(range(max(sizes, default=1))) - set(ranks)):
             why = {ref.worker_rank: item for ref, item in zip(refs, reached, strict=True) if isinstance(item, str)}
-            return answers, f"trainer rank {ranges(missing)} is missing: {why.get(missing[0], 'it is not listed')}"
+            return answers, f"{self._role} rank {ranges(missing)} is missing: {why.get(missing[0], 'it is not listed')}"
         self._contacts = [contact for contact, _ in answers]
         return answers, ""
 

@@ -16,6 +16,8 @@ from modelexpress.text import plain
 
 # The pull, the install and a margin: by then a replica whose ranks are alive has given its own answer.
 _PHASES, _MARGIN_SECONDS = 2, 15
+# vLLM's routes pass on only an error's text, so these words are how a server says that it is safe to resume.
+UNCHANGED = "the weights are unchanged"
 
 
 def update_vllm(
@@ -75,7 +77,7 @@ class _Server:
             self.post("update_weights", update_info={"version_id": version})
             self.post("finish_weight_update", weight_version=version)
         except RefitError as error:
-            if "the weights are unchanged" in str(error):
+            if UNCHANGED in str(error):
                 self.post("resume")
                 raise
             with contextlib.suppress(RefitError):

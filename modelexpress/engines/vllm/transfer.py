@@ -13,6 +13,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 
 from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.vllm import reload
+from modelexpress.engines.vllm.driver import UNCHANGED
 from modelexpress.engines.vllm.failures import WorkerFailures
 from modelexpress.engines.vllm.follower import Follower
 from modelexpress.engines.vllm.ranks import Ranks
@@ -93,7 +94,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
             stamp = agree.on(lambda: self._holding(chosen))
         except ModelExpressError as error:
             lifecycle.check("a failed update", only_withdrawn=True)
-            state = self._failures.fault or "the weights are unchanged"
+            state = self._failures.fault or UNCHANGED
             raise RefitError(f"version {name} was not installed, and {state}: {error}") from None
         started = time.monotonic()
         self._failures.refuse_to_serve(f"the install of {stamp} failed")
