@@ -19,7 +19,7 @@ demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo .venv/bin/python -m examples.refit.run
 
 test: test-quick test-official
-	.venv/bin/pytest tests/vllm tests/test_install.py
+	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py
 
 # These mostly wait on other processes, so a few can run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready

@@ -19,7 +19,7 @@ from tests.refit.parties import Rollout, TrainerRank, moe, rows_of
 
 pytestmark = pytest.mark.refit
 
-QUICK = {"stall_timeout": 0.5}
+QUICK = {"stall_timeout": 1}
 
 
 @pytest.fixture

@@ -78,6 +78,7 @@ def test_a_constant_expert_parallel_size_is_caught(resolve, checkpoint, monkeypa
     assert ["ep2", "tp2", "tp2-two-nodes"] in sharing_an_id(resolve, checkpoint("moe"))
 
 
+@pytest.mark.xdist_group("servers")
 @pytest.mark.generates
 @pytest.mark.parametrize(("layout", "kind"), [("ep2", "moe"), ("dp2", "dense")])
 def test_the_commands_run(layout, kind, checkpoint, resolve, stack, tmp_path):

@@ -75,6 +75,7 @@ def test_an_engine_with_dummy_weights_and_another_loader(checkpoint, trainers, s
     assert replica.answers() == expected(checkpoint("tied", 2))
 
 
+@pytest.mark.xdist_group("servers")
 def test_the_example(registry, start, tmp_path):
     """FSDP2 and real servers. Only the fresh engines are started in our quicker way."""
     from examples.refit import run
@@ -125,7 +126,7 @@ def publish_on(rank, version, folder):
 
 
 def test_when_one_rank_fails_to_install_all_do_and_the_next_update_repairs_it(checkpoint, trainers, start, expected):
-    replica = start(checkpoint("moe"), env={"MX_TRANSFER_TIMEOUT": "4"}, **TP2_EP, **REFIT)
+    replica = start(checkpoint("moe"), env={"MX_TRANSFER_TIMEOUT": "10"}, **TP2_EP, **REFIT)
     group = trainers(2)
     publish(group, 1, checkpoint("moe", 2))
     replica.run(prefetch, 1)
@@ -141,7 +142,7 @@ def test_when_one_rank_fails_to_install_all_do_and_the_next_update_repairs_it(ch
     assert replica.answers() == expected(checkpoint("moe", 2), **TP2_EP) and len(mx_sources("moe")) == 2
 
     replica.ranks[1].signal(signal.SIGSTOP)
-    assert "has died or hangs" in replica.ranks[0].begin("run", failure_of_update, 1).finish(30)
+    assert "has died or hangs" in replica.ranks[0].begin("run", failure_of_update, 1).finish(40)
 
 
 def failure_of_a_step(rank):
@@ -201,7 +202,7 @@ def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, 
 def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers, start, expected):
     base = start(checkpoint("moe"), pipeline_parallel_size=2)
     with pytest.raises(RemoteError, match=r"no replica serves run, and .* lists no trainer"):
-        start(checkpoint("moe"), env={**JOIN, "MX_STALL_TIMEOUT": "0.3"}, pipeline_parallel_size=2)
+        start(checkpoint("moe"), env={**JOIN, "MX_STALL_TIMEOUT": "1"}, pipeline_parallel_size=2)
     base.kill()
     group = trainers(2)
     publish(group, 3, checkpoint("moe", 2))
@@ -216,7 +217,7 @@ def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers
     first.kill()
     second.kill()
     with pytest.raises(RemoteError, match=r"nobody can supply version 3 of run.* holds 4"):
-        start(checkpoint("moe"), env={"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "0.3"}, pipeline_parallel_size=2)
+        start(checkpoint("moe"), env={"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "3"}, pipeline_parallel_size=2)
 
 
 def reported_version(rank):
@@ -241,7 +242,7 @@ def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, stac
     from examples.refit import run, train
 
     flags = [str(checkpoint("moe")), "-tp=2", "--worker-extension-cls=tests.vllm.training.Sabotage", *run.FLAGS]
-    environment = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "MX_STALL_TIMEOUT": "1", "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "MX_STALL_TIMEOUT": "3", "PYTHONPATH": str(ROOT)}
     server = run.ready(stack.enter_context(contextlib.closing(Server(flags, environment, tmp_path / "log", ""))))
     (trainer,), before = trainers(1), train.answers(server.url)
 

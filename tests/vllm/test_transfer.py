@@ -28,7 +28,7 @@ def is_incomplete(rank):
 
 @pytest.mark.parametrize(("mode", "storage"), [("layerwise", "auto"), ("auto", "dummy")])
 def test_an_update_a_failed_one_and_a_new_replica(mode, storage, checkpoint, trainers, start):
-    environment = {"VLLM_RELOAD_MODE": mode, "MX_STALL_TIMEOUT": "0.5"}
+    environment = {"VLLM_RELOAD_MODE": mode, "MX_STALL_TIMEOUT": "2"}
     plain = start(checkpoint("dense", 2), Loading, wait=False, load_format="auto")
     replica = start(checkpoint("dense"), Loading, flags=FLAGS, env={**environment, "MX_STORAGE_FORMAT": storage})
     replica.run(add_back_end)

@@ -18,6 +18,7 @@ def rows(output):
 
 @pytest.mark.vllm
 @pytest.mark.generates
+@pytest.mark.xdist_group("servers")
 def test_workers_publish_the_id_that_the_identity_command_prints(checkpoint):
     """verify passes only if every worker publishes the id that it printed first."""
     result = run_command("verify", checkpoint("dense"), *SMALL, env=SERVE)
