@@ -16,10 +16,12 @@ demo: $(DEMO_ENV)/.ready
 	ci/demo.sh $(DEMO_ENV) $(GPUS) $(MODEL) $(ARGS)
 
 demo-refit: setup
-	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo .venv/bin/python -m examples.refit.run
+	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
+# The example needs most of the memory, so it runs alone.
 test: test-quick test-official
-	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py
+	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py -k "not test_the_example"
+	.venv/bin/pytest tests/vllm/test_refit.py::test_the_example
 
 # These mostly wait on other processes, so a few can run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready

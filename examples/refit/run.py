@@ -89,9 +89,10 @@ def main(folder, registry, fresh_answers=fresh_answers):
     for number, layout in enumerate(LAYOUTS):
         fresh = {step: fresh_answers(folder / f"step-{step}", layout) for step in (1, 2, 3)}
         results.append(check(f"{layout}: each step changes the answers", fresh[1] != fresh[2] != fresh[3]))
-        for entry in history:
+        for update, entry in enumerate(history, 1):
             step, given = entry["version"], entry["answers"][number]
-            results.append(check(f"{layout} at step {step} has the logprobs of a fresh engine", given == fresh[step]))
+            what = f"{layout}: update {update}, to step {step}, gives the logprobs of a fresh engine"
+            results.append(check(what, given == fresh[step]))
     return all(results)
 
 

@@ -75,7 +75,6 @@ def test_an_engine_with_dummy_weights_and_another_loader(checkpoint, trainers, s
     assert replica.answers() == expected(checkpoint("tied", 2))
 
 
-@pytest.mark.xdist_group("servers")
 def test_the_example(registry, start, tmp_path):
     """FSDP2 and real servers. Only the fresh engines are started in our quicker way."""
     from examples.refit import run
@@ -237,6 +236,7 @@ def test_the_checkpoint_is_never_served_in_place_of_a_run(options, message, chec
         start(checkpoint("dense"), **options)
 
 
+@pytest.mark.xdist_group("servers")
 def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, stack, tmp_path):
     """Over HTTP and vLLM's own executor, where a worker's error must not be left for a later call to find."""
     from examples.refit import run, train
