@@ -68,6 +68,7 @@ class Rank:
 
     def __init__(self, folder, slot="0_0", key="a", **settings):
         os.environ.update(HOME=f"{folder}/home", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        os.environ["TRITON_HOME"] = f"{folder}/home"  # Triton reads HOME once, and vLLM's tests preload it.
         os.environ.update(CUTE_DSL_CACHE_DIR=f"{folder}/cute", FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=f"{folder}/fa")
         exchange._QUIET_SECONDS, exchange._FIRST_DELAY = 0.1, 0.2
         self.lines, handler = [], logging.Handler()
