@@ -23,7 +23,7 @@ test: test-quick test-official
 	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py -k "not test_the_example"
 	.venv/bin/pytest tests/vllm/test_refit.py::test_the_example
 
-# These mostly wait on other processes, so a few can run at once.
+# Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
 	.venv/bin/pytest -n 4 --ignore tests/vllm --ignore tests/test_install.py
 

@@ -1,6 +1,5 @@
 """An update from 2 trainer ranks to 4 expert-parallel ranks, between hosts whose links are the limit."""
 
-import contextlib
 import os
 import re
 import statistics
@@ -98,7 +97,9 @@ def run():
 
         def start(kind, count):
             remotes = [Remote(kind, network.host(MEGABITS)[0], rank, **fleet.settings) for rank in range(count)]
-            return [fleet.enter_context(killing(remote)) for remote in remotes]
+            for remote in remotes:
+                fleet.callback(remote.kill)
+            return remotes
 
         trainers, rollouts = start(Training, TRAINERS), start(Serving, ROLLOUTS)
         finish_all([remote.begin("join_gloo", folder, rank) for rank, remote in enumerate([*trainers, *rollouts])])
@@ -137,11 +138,3 @@ def run():
         8,
         f"{delta_seconds:.2f} s",
     )
-
-
-@contextlib.contextmanager
-def killing(remote):
-    try:
-        yield remote
-    finally:
-        remote.kill()

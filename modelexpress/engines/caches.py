@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import platform
 import re
@@ -20,7 +19,7 @@ from modelexpress.artifacts.trust import Trust
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import platform_facts
 from modelexpress.errors import CacheError, ModelExpressError, SettingsError
-from modelexpress.identity.source import SourceIdentity
+from modelexpress.identity.source import SourceIdentity, short_digest
 from modelexpress.peer.node import shared_node
 from modelexpress.settings import Settings
 from modelexpress.text import plain
@@ -117,4 +116,4 @@ def _platform(device: torch.device) -> dict[str, str]:
         return facts | {"gpu": torch.cuda.get_device_name(device), "cuda": str(torch.version.cuda), "cpu": host}
     # Inductor builds with -march=native, and its code would crash a CPU that lacks any one feature.
     flags = re.findall(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
-    return facts | {"cpu features": hashlib.sha256(str(sorted("".join(flags).split())).encode()).hexdigest()[:16]}
+    return facts | {"cpu features": short_digest(str(sorted("".join(flags).split())))}

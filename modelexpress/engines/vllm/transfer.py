@@ -23,7 +23,6 @@ from modelexpress.peer.node import shared_node
 from modelexpress.peer.target import Agreement
 from modelexpress.refit import names
 from modelexpress.refit.names import Stamp
-from modelexpress.refit.receiver import Receiver
 from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -99,7 +98,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         started = time.monotonic()
         self._failures.refuse_to_serve(f"the install of {stamp} failed")
         try:
-            agree.on(lambda: self._install(self._following.receiver))
+            agree.on(self._install)
         except ModelExpressError as error:
             raise RefitError(
                 f"the install of {stamp} failed, and this replica must not serve until an update succeeds: {error}"
@@ -113,10 +112,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
             raise RefitError("the ranks pulled different publications under that name. Update again.")
         return stamp
 
-    def _install(self, receiver: Receiver) -> None:
-        versions = Versions.of(self.model)
-        with versions.reloading() if versions else contextlib.nullcontext(), receiver.tensors() as tensors:
-            reload.install(self.model, self.model_config, self.device, tensors, self._following.plan)
+    def _install(self) -> None:
+        follower, versions = self._following, Versions.of(self.model)
+        with versions.reloading() if versions else contextlib.nullcontext(), follower.receiver.tensors() as tensors:
+            reload.install(self.model, self.model_config, self.device, tensors, follower.plan)
         torch.accelerator.synchronize()
 
     def finish_weight_update(self) -> None:
