@@ -10,9 +10,10 @@ from torch import nn
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import caches
-from modelexpress.errors import ModelExpressError
+from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.peer.node import Node
 from modelexpress.peer.share import Share
+from modelexpress.refit.names import Stamp
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self._shares: dict[Share, Node] = {}
         self._asleep = False
+        self.version: Stamp | None = None  # Once the weights are a run's, and no longer the checkpoint's.
 
     def watch(
         self, model: nn.Module, node: Node, share: Share, install_hooks: Callable[[], None], *, warms_up: bool = True
@@ -55,7 +57,7 @@ class Lifecycle:
     def forget(self) -> None:
         for share in list(self._shares):
             self.drop(share)
-        self._asleep = False
+        self._asleep, self.version = False, None
 
     def withdraw(self) -> None:
         for share in self._shares:
@@ -69,6 +71,11 @@ class Lifecycle:
         if self._asleep and (tags is None or "weights" in tags):
             self._asleep = False
             self.check("sleep")
+
+    def require_awake(self) -> None:
+        """Their memory is unmapped, and to touch it would crash the worker."""
+        if self._asleep:
+            raise RefitError("its weights are asleep. Call /wake_up?tags=weights first.")
 
     def check(self, after: str, *, only_withdrawn: bool = False) -> None:
         """The digests decide. That covers a deep sleep, a partial reload and a reload of other weights alike."""

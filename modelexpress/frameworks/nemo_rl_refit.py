@@ -77,25 +77,25 @@ class CheckpointEngine:
         """It blocks, since the stream runs collectives that need this thread's device and gradient mode."""
         if not (trainer := self._trainer):
             raise RefitError("this engine cannot send. Call init_policy_process_group first.")
-        stream = iter(weights)
-        try:
-            trainer.publish(self._next_version(), stream, base=trainer.version if self._deltas else None)
-        finally:
-            for _ in stream:  # After a failure here, the other ranks still wait for us in those collectives.
-                pass
+        trainer.publish(self._next_version(), weights, base=trainer.version if self._deltas else None)
 
     async def receive_weight_batches(self) -> AsyncGenerator[Tensors, None]:
         """The first refit yields every tensor twice: as a stand-in that records what is read, then with its values."""
         if not self._rollout:
             raise RefitError("this engine cannot receive. Call init_rollout_process_group first.")
         (receiver, vote), name = self._rollout, self._next_version()
-        with vote.on(name), receiver.run.attending(name, is_awaited=False):
-            version = receiver.run.find(name, expected=True)
-            if not receiver.is_planned(version):
-                with receiver.planning(version) as stand_ins:
-                    for batch in self._batches(stand_ins):
-                        yield batch
-            receiver.pull(version)
+        caution = ""
+        try:
+            with vote.on(name), receiver.run.attending(name, is_awaited=False):
+                version = receiver.run.find(name, expected=True)
+                if not receiver.is_planned(version):
+                    caution = " (planning may have changed this rank's scales, so refit before it generates)"
+                    with receiver.planning(version) as stand_ins:
+                        for batch in self._batches(stand_ins):
+                            yield batch
+                receiver.pull(version)
+        except RefitError as error:
+            raise RefitError(f"{error}{caution}") from None
         with receiver.tensors() as tensors:
             for batch in self._batches(tensors):
                 yield batch

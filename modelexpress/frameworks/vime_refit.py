@@ -86,11 +86,7 @@ class WeightUpdater:
     @torch.no_grad()
     def _publish(self) -> None:
         stream = (pair for chunk in self._exporter.get_hf_weight_chunks(self._weights()) for pair in chunk)
-        try:
-            self._trainer.publish(self.weight_version, stream, base=self._trainer.version if self._deltas else None)
-        finally:
-            for _ in stream:  # After a failure here, the other ranks still wait for us in the export's collectives.
-                pass
+        self._trainer.publish(self.weight_version, stream, base=self._trainer.version if self._deltas else None)
 
     def _update_engines(self) -> None:
         import ray

@@ -46,8 +46,8 @@ class Contact(Worker):
                 return answer.items
         raise SourceError("its answer does not fit the order")
 
-    def settle(self, version: str, *, collect: bool) -> list[str]:
-        request = pb.SettleRequest(worker_id=self.worker_id, version=version, collect=collect)
+    def settle(self, version: str, collector: str) -> list[str]:
+        request = pb.SettleRequest(worker_id=self.worker_id, version=version, collector=collector)
         # A little longer than a pull may take, so that one which runs out of time can say so.
         return list(self._call("Settle", request, self._settings.transfer_timeout + ANSWER_SECONDS).failures)
 

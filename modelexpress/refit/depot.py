@@ -4,7 +4,6 @@ import contextlib
 import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,14 +54,12 @@ class Depot:
         self._copies: dict[Holding, torch.Tensor] = {}
         self._holdings: list[Holding] = []
         self._parcels: dict[str, _Parcel] = {}
-        self._repeats: Counter[str] = Counter()
         self._base = ""
 
     def announce(self, version: str) -> None:
         self.status.upcoming = version
 
-    def fill(self, version: str, weights: Iterable[tuple[str, Any]], base: str) -> None:
-        self._repeats[version] += 1
+    def fill(self, version: str, weights: Iterable[tuple[str, Any]], base: str, repeat: int) -> None:
         self._withdraw(upcoming=version)
         try:
             whole_digest = self._copy(weights)
@@ -76,7 +73,7 @@ class Depot:
             rank=self._rank,
             world_size=self._world_size,
             version=version,
-            repeat=self._repeats[version],
+            repeat=repeat,
             edition=secrets.token_hex(8),
             published_ms=int(time.time() * 1000),
             inventory_digest=packing.digest(self.inventory),

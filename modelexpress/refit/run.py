@@ -62,7 +62,8 @@ class Run:
             if now - hopeful_at > settings.stall_timeout or now - started > settings.transfer_timeout:
                 held = ", ".join(sorted({status.version for status in statuses} - {"", wanted}))
                 late = f"{self._role} rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
-                why = trouble or (late if behind else "its ranks have not published it equally often")
+                uneven = "its ranks have not published it equally often. Publish it under a new name."
+                why = trouble or (late if behind else uneven)
                 raise RefitError(
                     plain(f"{f'version {wanted}' if wanted else 'a version'} of {self.name} is not available: {why}")
                 )
@@ -128,9 +129,9 @@ class Run:
             self._with_leader(lambda leader: stack.enter_context(leader.attending(version, reader)))
             yield
 
-    def settle(self, version: str, *, collect: bool) -> list[str]:
-        """Waits until nobody is pulling `version`. With `collect`, gives the failures that have not been given yet."""
-        return self._with_leader(lambda leader: leader.settle(version, collect=collect))
+    def settle(self, version: str, collector: str = "") -> list[str]:
+        """Waits until nobody is pulling `version`. Gives a `collector` the failures that it has not had yet."""
+        return self._with_leader(lambda leader: leader.settle(version, collector))
 
     def _with_leader(self, call: Callable[[Contact], T]) -> T:
         try:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import grpc
 
@@ -18,13 +19,19 @@ _MOST_CALLS = 10_000  # Rank 0 has one open for each rank that is pulling.
 _FAILURES_KEPT = 64
 
 
+class _Failure(NamedTuple):
+    version: str
+    text: str
+    collectors: set[str]
+
+
 class TrainerService(Service):
     def __init__(self, worker_id: str, depot: Depot, settings: Settings) -> None:
         super().__init__(worker_id, settings, limits.MESSAGE_BYTES, _MOST_CALLS)
         self._depot = depot
         self._changed = threading.Condition()
         self._pulling: Counter[str] = Counter()  # By version.
-        self._failures: deque[tuple[str, str]] = deque(maxlen=_FAILURES_KEPT)
+        self._failures: deque[_Failure] = deque(maxlen=_FAILURES_KEPT)
         refit_pb2_grpc.add_TrainerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
     def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
@@ -55,7 +62,9 @@ class TrainerService(Service):
             with self._changed:
                 self._pulling -= Counter([version])
                 if failure and hello.reader:
-                    self._failures.append((version, f"{hello.reader}: {failure}"[: limits.STRING_LENGTH]))
+                    self._failures.append(
+                        _Failure(version, f"{hello.reader}: {failure}"[: limits.STRING_LENGTH], set())
+                    )
                 self._changed.notify_all()
 
     def Settle(self, request: pb.SettleRequest, context: grpc.ServicerContext) -> pb.SettleResponse:
@@ -63,7 +72,9 @@ class TrainerService(Service):
         with self._changed:
             while self._pulling[request.version] and context.is_active():
                 self._changed.wait(1)
-            failures = [failure for version, failure in self._failures if version == request.version]
-            if request.collect:
-                self._failures.clear()
-            return pb.SettleResponse(failures=failures if request.collect else [])
+            answer, collector = pb.SettleResponse(), request.collector[: limits.STRING_LENGTH]
+            for version, text, collectors in self._failures if collector else ():
+                if version == request.version and collector not in collectors:
+                    collectors.add(collector)
+                    answer.failures.append(text)
+            return answer

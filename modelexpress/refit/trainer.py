@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import multiprocessing.util
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -44,6 +45,7 @@ class Trainer:
         self.run, self.rank, self.world_size = names.checked("run", run), rank, world_size
         self.settings = settings = settings or Settings()
         self.version: str | None = None
+        self._repeats: Counter[str] = Counter()
         self._identity, self._worker_id = names.trainer_identity(self.run, world_size), new_name()
         with contextlib.ExitStack() as stack:
             node = Node(settings)
@@ -76,29 +78,39 @@ class Trainer:
         """Copies this rank's shards to host memory, in place of the last version once nobody is pulling that.
         The weights may change as soon as this returns. Readers that hold `base` get only the changes."""
         name, base_name = names.checked("version", version), "" if base is None else names.checked("base", base)
+        self._repeats[name] += 1  # A call that fails counts too, or its retry would pass for the others' first.
         if not self._close.still_active():
             raise SettingsError("this Trainer is closed. Make a new one.")
         if not isinstance(weights, Iterable):
             raise SettingsError(f"weights must be a state dict or pairs of a name and a tensor, not {type(weights)}")
         for key, value in weights.items() if isinstance(weights, Mapping) else ():
             own_part(key, value, self.rank, self.world_size)  # So that bad input does not cost the last version.
+        stream = iter(weights.items() if isinstance(weights, Mapping) else weights)
+        try:
+            self._replace(name, stream, base_name)
+        except Exception:
+            for _ in stream:  # A stream may run collectives, in which the other ranks wait for us.
+                pass
+            raise
+
+    def _replace(self, name: str, weights: Iterable[tuple[str, _Value]], base: str) -> None:
         self._depot.announce(name)
         if self.version is not None:
             try:
-                self._run.settle(self.version, collect=False)
+                self._run.settle(self.version)
             except RefitError as error:
                 log.warning("replacing version %s, which may still have readers: %s", self.version, error)
         self.version = None
-        self._depot.fill(name, weights.items() if isinstance(weights, Mapping) else weights, base_name)
+        self._depot.fill(name, weights, base, self._repeats[name])
         self.version = name
 
     def wait(self) -> None:
         """Returns once the latest version is visible and nobody is pulling it. Raises RefitError if the ranks do not
-        cover it, or if a pull has failed since the last call on any rank."""
+        cover it, or if a pull has failed since this rank last called it."""
         if self.version is None:
             raise RefitError("there is no version to wait for. Call publish first.")
         stamp = self._run.find(self.version).stamp
-        if failures := self._run.settle(self.version, collect=True):
+        if failures := self._run.settle(self.version, collector=self._worker_id):
             more = f"; and {len(failures) - _FAILURES_NAMED} more" if len(failures) > _FAILURES_NAMED else ""
             raise RefitError(plain(f"{stamp} did not reach every rank: {'; '.join(failures[:_FAILURES_NAMED])}{more}"))
 

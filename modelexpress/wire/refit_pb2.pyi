@@ -310,19 +310,19 @@ class SettleRequest(google.protobuf.message.Message):
 
     WORKER_ID_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
-    COLLECT_FIELD_NUMBER: builtins.int
+    COLLECTOR_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     version: builtins.str
-    collect: builtins.bool
-    """Whether to return the failures, and forget them."""
+    collector: builtins.str
+    """The caller's worker id, if it wants the failures. Each caller gets each failure once."""
     def __init__(
         self,
         *,
         worker_id: builtins.str = ...,
         version: builtins.str = ...,
-        collect: builtins.bool = ...,
+        collector: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["collect", b"collect", "version", b"version", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collector", b"collector", "version", b"version", "worker_id", b"worker_id"]) -> None: ...
 
 global___SettleRequest = SettleRequest
 

@@ -140,6 +140,7 @@ def test_no_rank_installs_if_a_loader_fails_on_one_and_the_next_refit_works(job)
     errors = running.refit(small(1))
     running.models[1]["1.out"] = kept
     assert errors[:2] == ["", ""] and "rollout rank 1 could not pull it" in errors[2] and "1.out" in errors[3]
+    assert "refit before it generates" in errors[2]
     assert running.holds(small(0))
     running.installs(small(2))
 

@@ -104,6 +104,18 @@ def test_two_publications_under_one_name_are_never_mixed(trainers, rollout):
         rollout(settings={"transfer_timeout": 0.3}).update(1)
 
 
+def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, rollout):
+    group, reader = trainers(2), rollout(settings={"transfer_timeout": 2})
+    group[0].publish(1, rows_of(moe(1), 0, 2))
+    with pytest.raises(mx.RefitError, match="must pair names with tensors"):
+        group[1].publish(1, {"w": None})
+    group[1].publish(1, rows_of(moe(2), 1, 2))
+    with pytest.raises(mx.RefitError, match="not published it equally often"):
+        reader.receiver.run.find("1")
+    group[0].publish(1, rows_of(moe(2), 0, 2))
+    assert reader.receiver.run.find("1").stamp.version == "1"
+
+
 ONES = torch.ones(4, 2)
 
 
@@ -226,11 +238,10 @@ def test_the_trainer_hears_of_a_reader_that_fails_or_dies(trainers, rollout, spa
         rollout(lambda name, tensor: None).update(1)
     dying.run(begin_pulling)
     dying.kill()
-    with pytest.raises(
-        mx.RefitError, match=r"did not reach every rank: a rank on .* reads no tensor.*; rank 5 on .* went away"
-    ):
-        group[1].wait()
-    group[0].wait()
+    for trainer in (group[1], group[0]):
+        with pytest.raises(mx.RefitError, match=r"every rank: a rank on .* reads no tensor.*; rank 5 on .* went away"):
+            trainer.wait()
+        trainer.wait()
 
 
 def test_a_delta_on_fused_experts_and_a_full_sync_after_a_lost_one(trainers, rollout):

@@ -84,6 +84,11 @@ class Actor:
 
 
 class Routes(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"weight_version": self.server.version}).encode())
+
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.calls.append(self.path[1:])
@@ -96,7 +101,9 @@ class Routes(BaseHTTPRequestHandler):
                 Rollout.load(server.rollout, tensors)
         elif self.path == "/finish_weight_update":
             server.version = body["weight_version"]
-        self.send_response(200)
+        elif self.path == "/update_weight_version":
+            server.version = body["new_version"]
+        self.send_response(500 if self.path.startswith(server.broken) else 200)
         self.end_headers()
 
 
@@ -105,6 +112,7 @@ def engine(rollout, stack):
     def engine():
         server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Routes))
         server.calls, server.rollout, server.new_rollout = [], None, rollout
+        server.version, server.broken = "default", ()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         stack.callback(server.shutdown)
@@ -127,7 +135,8 @@ def test_engines_are_updated_and_may_be_replaced(actors, engine):
     group, first, second = actors().wait(), engine(), engine()
     group.connect(first.url, None)
     assert group.update(1) == [7, 7] and first.version == "7" and first.rollout.holds(small(1))
-    steps = "init_weight_transfer_engine pause?mode=keep start_weight_update update_weights finish_weight_update resume"
+    steps = "init_weight_transfer_engine pause?mode=keep update_weight_version start_weight_update update_weights"
+    steps += " finish_weight_update wake_up?tags=scheduling"
     assert first.calls == steps.split()
     assert all(metrics["perf/mx_publish_time"] > 0 for metrics in group.metrics()) and group.metrics() == [{}, {}]
 
@@ -154,6 +163,18 @@ def test_a_failure_on_one_rank_reaches_all_and_the_next_update_works(actors, eng
     assert all(error.startswith("training rank 1: embed is not a dense") for error in group.update(2, 0, 1))
     assert not server.calls
     assert group.update(3) == [9, 9] and server.rollout.holds(small(3))
+
+
+def test_a_server_whose_pause_fails_is_resumed(engine, trainers):
+    (trainer,), server = trainers(1), engine()
+    trainer.publish(1, small(1))
+    server.broken = "/pause"
+    with pytest.raises(mx.RefitError, match=r"pause\?mode=wait: 500 *$"):
+        mx.update_vllm(trainer, server.url)
+    assert server.calls[-1].startswith("wake_up") and server.version == "default"
+    server.broken = "/pause", "/wake_up"
+    with pytest.raises(mx.RefitError, match="it stays paused"):
+        mx.update_vllm(trainer, server.url)
 
 
 def test_a_bad_setting_on_one_rank_stops_all(actors):

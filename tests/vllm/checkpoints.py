@@ -51,6 +51,15 @@ def quantise(tensors, config):
     }
 
 
+def quantise_to_fp8(tensors, config):
+    """With one scale for each tensor, so vLLM quantises again those that it fuses."""
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[name].float().abs().max() / 448
+        tensors[name], tensors[f"{name}_scale"] = (tensors[name] / scale).to(torch.float8_e4m3fn), scale
+        tensors[name.replace(".weight", ".input_scale")] = (1 + torch.rand(())) / 20
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
+
+
 def claim_tied(tensors, config):
     config["tie_word_embeddings"] = True
 
@@ -75,6 +84,7 @@ KINDS = {
     "falsely-tied": ("LlamaConfig", {}, claim_tied),
     "stored-twice": ("LlamaConfig", {}, store_tied_head_twice),
     "int8": ("LlamaConfig", {}, quantise),
+    "fp8": ("LlamaConfig", {}, quantise_to_fp8),
     "moe": ("Qwen3MoeConfig", {**MOE, "head_dim": 64, "num_experts": EXPERTS}, None),
     # With the fields of DeepSeek's own configs that SGLang reads, and the only RoPE that it has for MLA on a CPU.
     "mla-yarn": ("DeepseekV2Config", {**MOE, **MLA, **GROUPED, **YARN, **ROUTING, "first_k_dense_replace": 1}, None),

@@ -4,13 +4,16 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import signal
 import types
 
 import pytest
+import torch
 
 import modelexpress as mx
 from modelexpress.cli.replica import Replica as Server
+from modelexpress.engines.vllm import driver
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.processes import ROOT, RemoteError
 from tests.refit.parties import TrainerRank
@@ -50,16 +53,35 @@ def addresses(rank):
     return {name: tensor.data_ptr() for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
 
 
-@pytest.mark.parametrize("kind", ["tied", "mla", "gpt-oss"])
-def test_packed_and_derived_tensors_are_redone_in_place_and_shared(kind, checkpoint, trainers, start, expected):
-    replica = start(checkpoint(kind), **REFIT)
+def supply_fp8_kernel():
+    """The CPU build has no kernel that quantises weights."""
+    from vllm import _custom_ops
+
+    def quantise(tensor, scale):
+        return (tensor.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    _custom_ops.scaled_fp8_quant = quantise
+
+
+ONLINE_FP8 = {"quantization": "fp8", "before": supply_fp8_kernel}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "mla", "gpt-oss", "fp8"]),
+        pytest.param("dense", ONLINE_FP8, id="online-fp8"),
+    ],
+)
+def test_packed_and_derived_tensors_are_redone_and_shared(kind, options, checkpoint, trainers, start, expected):
+    replica = start(checkpoint(kind), **REFIT, **options)
     first, places, old_id, group = replica.answers(), replica.run(addresses), listed(), trainers(2)
     publish(group, 1, checkpoint(kind, 2))
     refit(replica, 1)
-    assert replica.answers() == expected(checkpoint(kind, 2)) != first
+    assert replica.answers() == expected(checkpoint(kind, 2), **options) != first
     assert replica.run(addresses) == places and not set(old_id) & set(listed())
 
-    joiner = start(checkpoint(kind), env=JOIN, **REFIT)
+    joiner = start(checkpoint(kind), env=JOIN, **REFIT, **options)
     assert origins(joiner) == [["peer"]] and joiner.answers() == replica.answers(), replica.log() + joiner.log()
     publish(group, 2, checkpoint(kind))
     for each in (replica, joiner):
@@ -187,12 +209,18 @@ def test_int8_is_refused_on_the_cpu(checkpoint, trainers, start):
     assert "vLLM cannot reload its CPU kernel" in replica.run(failure_of_prefetch, 1)[0]
 
 
-def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, trainers, start):
+def without_weights(folder, parent):
+    return shutil.copytree(folder, parent / folder.name, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, trainers, start, tmp_path):
     replica, group = start(checkpoint("stored-twice"), **REFIT), trainers(1)
     before = replica.answers()
     publish(group, 1, checkpoint("falsely-tied", 2))
     replica.run(prefetch, 1)
     assert re.search("unchanged: lm_head.weight and .* differ", replica.run(failure_of_update, 1)[0])
+    with pytest.raises(RemoteError, match=r"lm_head.weight and .* differ"):
+        start(without_weights(checkpoint("stored-twice"), tmp_path), env=JOIN)
     publish(group, 2, checkpoint("stored-twice", 2))
     refit(replica, 2)
     assert replica.answers() != before
@@ -219,6 +247,12 @@ def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers
         start(checkpoint("moe"), env={"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "3"}, pipeline_parallel_size=2)
 
 
+def test_a_replica_that_quantises_as_it_loads_joins_from_the_trainer(checkpoint, trainers, start, expected):
+    publish(trainers(2), 1, checkpoint("dense", 2))
+    joiner = start(checkpoint("dense"), env=JOIN, **ONLINE_FP8)
+    assert joiner.answers() == expected(checkpoint("dense", 2), **ONLINE_FP8)
+
+
 def reported_version(rank):
     return rank.llm.llm_engine.engine_core.engine_core.get_weight_version()
 
@@ -236,8 +270,22 @@ def test_the_checkpoint_is_never_served_in_place_of_a_run(options, message, chec
         start(checkpoint("dense"), **options)
 
 
+class DyingDriver:
+    """It is killed once the weights have changed, before it can finish the update."""
+
+    def __init__(self, url, version):
+        self.server, self.version = driver._Server(url, "", 60), version
+
+    def install(self):
+        post = self.server.post
+        self.server.post = lambda route, **body: (
+            os.kill(os.getpid(), signal.SIGKILL) if route == "finish_weight_update" else post(route, **body)
+        )
+        self.server.install(self.version, "wait")
+
+
 @pytest.mark.xdist_group("servers")
-def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, stack, tmp_path):
+def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, spawn, stack, tmp_path):
     """Over HTTP and vLLM's own executor, where a worker's error must not be left for a later call to find."""
     from examples.refit import run, train
 
@@ -266,3 +314,24 @@ def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, stac
     assert state() == ("incomplete", True)
     mx.update_vllm(trainer, server.url)
     assert train.answers(server.url) == before and state() == ("2", False)
+
+    # On a CPU the memory stays, but the engine and its workers go through the same states.
+    server.request("/sleep?level=1", {})
+    publish([trainer], 3, checkpoint("moe", 2))
+    with pytest.raises(mx.RefitError, match="weights are asleep"):
+        mx.update_vllm(trainer, server.url)
+    assert state() == ("2", True)
+    server.request("/wake_up?tags=weights", {})
+    mx.update_vllm(trainer, server.url)
+    assert state() == ("3", True)
+    server.request("/wake_up?tags=kv_cache", {})
+    assert state() == ("3", False) and train.answers(server.url) != before
+
+    publish([trainer], 4, checkpoint("moe"))
+    dying = spawn(DyingDriver, server.url, "4")
+    dying.begin("install").process.join(60)
+    assert dying.process.exitcode == -signal.SIGKILL and state() == ("incomplete", True)
+    trainer.close()
+    publish(restarted := trainers(2), 5, checkpoint("moe"))
+    mx.update_vllm(restarted[0], server.url)
+    assert train.answers(server.url) == before and state() == ("5", False)

@@ -1,14 +1,20 @@
 """The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
 
+import functools
 import types
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
+import modelexpress as mx
+from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
+from tests.processes import RemoteError
 from tests.vllm.loading import Loading, listed
-from tests.vllm.training import failure_of_prefetch, failure_of_update, publish, refit
+from tests.vllm.training import failure_of_prefetch, failure_of_update, prefetch, publish, refit, update
 
 pytestmark = [pytest.mark.vllm, pytest.mark.refit]
 
@@ -42,6 +48,67 @@ def test_an_update_a_failed_one_and_a_new_replica(mode, storage, checkpoint, tra
     joiner = start(checkpoint("dense"), Loading, flags=FLAGS, env={**environment, "MX_RUN": "run"})
     assert "origin=peer" in joiner.load_lines()[0][0] and joiner.outputs() == plain.outputs()
 
+    for each in (replica, joiner):
+        with pytest.raises(RemoteError, match="at version 1 of run, and a reload would serve the checkpoint"):
+            each.call_worker("reload_weights")
+        assert each.outputs() == plain.outputs()
+    if storage == "auto":
+        replica.call_worker("reload_weights", None, str(checkpoint("dense")))
+        assert replica.outputs() != plain.outputs()
+
+
+@pytest.mark.parametrize(("level", "load_format"), [(1, "auto"), (2, "modelexpress")])
+def test_a_sleeping_rank_pulls_but_installs_only_once_awake(level, load_format, checkpoint, trainers, start):
+    plain = start(checkpoint("dense", 2), Loading, wait=False, load_format="auto")
+    replica = start(checkpoint("dense"), Loading, flags=FLAGS, load_format=load_format)
+    replica.run(add_back_end)
+    publish(group := trainers(2), 1, checkpoint("dense"))
+    replica.call_worker("sleep", level)
+    assert "weights are asleep" in replica.run(failure_of_prefetch, 1)[0]  # Loaders read tensors of the model.
+    replica.call_worker("wake_up", ["weights"])
+    refit(replica, 1)
+
+    replica.call_worker("sleep", level)
+    publish(group, 2, checkpoint("dense", 2))
+    replica.run(prefetch, 2)
+    group[0].wait()
+    assert "weights are asleep" in replica.run(failure_of_update, 2)[0] and not sources()
+    replica.call_worker("wake_up", ["weights"])
+    replica.run(update, 2)
+    assert replica.outputs() == plain.outputs() and sources() == (load_format == "modelexpress")
+
+
+def sources():
+    refs = mx.MxClient().list_sources(None, SOURCE_STATUS_READY).instances
+    return sum(ref.model_name == "dense" for ref in refs)
+
+
+def add_buffers(rank):
+    """As Gemma 4 has a scalar from its checkpoint, and BERT has constant positions."""
+    norm = rank.model.model.norm
+    norm.register_buffer("layer_scalar", torch.full((1,), 7.0))
+    norm.register_buffer("position_ids", torch.arange(3))
+    record_metadata_for_reloading(norm)
+
+
+def buffers(rank):
+    return [buffer.tolist() for buffer in rank.model.model.norm.buffers()]
+
+
+def test_a_buffer_is_filled_or_refused_or_keeps_its_values(checkpoint, trainers, start):
+    replica, (trainer,) = start(checkpoint("dense"), Loading, flags=FLAGS, load_format="auto"), trainers(1)
+    replica.run(add_buffers)
+    replica.run(add_back_end)
+    publish([trainer], 1, checkpoint("dense", 2))
+    assert "does not fill model.norm.layer_scalar." in replica.run(failure_of_prefetch, 1)[0]
+    replica.run(functools.partial(prefetch, optional="scalar"), 1)
+    replica.run(update, 1)
+    assert replica.run(buffers) == [[[7], [0, 1, 2]]]
+    weights = load_file(checkpoint("dense") / "model.safetensors")
+    trainer.publish(2, {**weights, "model.norm.layer_scalar": torch.full((1,), 3.0)})
+    refit(replica, 2)
+    assert replica.run(buffers) == [[[3], [0, 1, 2]]]
+
 
 def balance_experts(rank):
     rank.config.parallel_config.enable_eplb = True  # A CPU config refuses it.
@@ -69,8 +136,6 @@ class Writes(torch.nn.Module):
 
 
 def test_writes_past_a_weight_loader_are_kept_and_counted_once():
-    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-
     from modelexpress.engines.vllm import planning, reload
 
     record_metadata_for_reloading(model := Writes())

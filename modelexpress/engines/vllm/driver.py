@@ -18,6 +18,10 @@ from modelexpress.text import plain
 _PHASES, _MARGIN_SECONDS = 2, 15
 # vLLM's routes pass on only an error's text, so these words are how a server says that it is safe to resume.
 UNCHANGED = "the weights are unchanged"
+# Unlike /resume, this leaves a server paused while some of its memory, such as the KV cache, is asleep.
+_RESUME = "wake_up?tags=scheduling"
+_INCOMPLETE = "incomplete"
+_ANSWER_BYTES = 4096
 
 
 def update_vllm(
@@ -71,27 +75,45 @@ class _Server:
         }
 
     def install(self, version: str, pause: str) -> None:
-        self.post(f"pause?mode={pause}")
+        before, has_begun = self._version(), False
         try:
+            self.post(f"pause?mode={pause}")
+            # Said first, since we may die, or the server hang, while its weights change.
+            self.post("update_weight_version", new_version=_INCOMPLETE)
+            has_begun = True
             self.post("start_weight_update")
             self.post("update_weights", update_info={"version_id": version})
             self.post("finish_weight_update", weight_version=version)
         except RefitError as error:
-            if UNCHANGED in str(error):
-                self.post("resume")
+            if before != _INCOMPLETE and (not has_begun or UNCHANGED in str(error)) and self._restores(before):
                 raise
-            with contextlib.suppress(RefitError):
-                self.post("update_weight_version", _MARGIN_SECONDS, new_version="incomplete")
             raise RefitError(f"{error} (it stays paused)") from None
-        self.post("resume")
+        self.post(_RESUME)
+
+    def _version(self) -> str:
+        try:
+            return str(json.loads(self._request("weight_info", None, self._timeout))["weight_version"])
+        except (ValueError, KeyError, TypeError):
+            raise RefitError(f"{self._url}/weight_info does not answer as vLLM does") from None
+
+    def _restores(self, version: str) -> bool:
+        try:
+            self.post("update_weight_version", _MARGIN_SECONDS, new_version=version)
+            self.post(_RESUME, _MARGIN_SECONDS)
+        except RefitError:
+            return False
+        return True
 
     def post(self, route: str, timeout: float = 0, /, **body: object) -> None:
-        request = urllib.request.Request(f"{self._url}/{route}", json.dumps(body).encode(), self._headers)
+        self._request(route, json.dumps(body).encode(), timeout or self._timeout)
+
+    def _request(self, route: str, body: bytes | None, timeout: float) -> bytes:
+        request = urllib.request.Request(f"{self._url}/{route}", body, self._headers)
         # A proxy that is meant for downloads must not capture traffic inside the cluster.
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            opener.open(request, timeout=timeout or self._timeout).close()
-            return
+            with opener.open(request, timeout=timeout) as response:
+                return bytes(response.read(_ANSWER_BYTES))
         except urllib.error.HTTPError as error:
             why = "it has no such route; start it with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else _message(error)
         except (OSError, http.client.HTTPException) as error:
@@ -100,7 +122,7 @@ class _Server:
 
 
 def _message(error: urllib.error.HTTPError) -> str:
-    text = error.read(4096).decode(errors="replace")
+    text = error.read(_ANSWER_BYTES).decode(errors="replace")
     with contextlib.suppress(ValueError, KeyError, TypeError):
         return str(json.loads(text)["error"]["message"])
     return f"{error.code} {text}"

@@ -6,11 +6,35 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
+from modelexpress.engines.vllm.identity import takes_refits
+from modelexpress.errors import RefitError
 
 
 def _discard(arguments: Arguments) -> None:
     if "weights" in arguments["tags"]:
         lifecycle.sleep()
+
+
+def _before_reload(arguments: Arguments) -> None:
+    # Before 0.35, the method takes *args and **kwargs.
+    given = {**arguments, **arguments.get("kwargs", {})}
+    given |= zip(("weights_iterator", "weights_path"), arguments.get("args", ()), strict=False)
+    if given.get("weights_path") is not None:
+        lifecycle.version = None
+    if lifecycle.version and given.get("weights_iterator") is None:
+        raise RefitError(
+            f"this replica is at {lifecycle.version}, and a reload would serve the checkpoint under that name. "
+            "Update it from its trainer, or give weights_path."
+        )
+    lifecycle.withdraw()
+
+
+def _before_update(arguments: Arguments) -> None:
+    """A trainer that dies in an update leaves it open, and vLLM would refuse all later ones."""
+    worker = arguments["self"]
+    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and worker._weight_update_active:
+        worker.finish_weight_update()
+    lifecycle.withdraw()
 
 
 def _shut_down(arguments: Arguments) -> None:
@@ -22,9 +46,9 @@ WORKER_HOOKS: Hooks = {
     "sleep": (lambda arguments: lifecycle.sleep(), None),
     "wake_up": (None, lambda arguments: lifecycle.wake_up(arguments["tags"])),
     "discard": (_discard, None),
-    "reload_weights": (withdraw, check("a reload")),
+    "reload_weights": (_before_reload, check("a reload")),
     "reset_weights": (withdraw, None),
-    "start_weight_update": (withdraw, None),
+    "start_weight_update": (_before_update, None),
     "start_draft_weight_update": (withdraw, None),
     "finish_weight_update": (None, lambda arguments: lifecycle.check("a weight update", only_withdrawn=True)),
     "checkpoint_prepare": (withdraw, None),

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader
 
+from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.planning import plan
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.storage import AtVersion
@@ -22,11 +24,9 @@ from modelexpress.settings import Settings, StorageSettings
 
 log = logging.getLogger(__name__)
 
-_joined: list[Stamp] = []
-
 
 def joined_version(worker: object) -> str:
-    return _joined[-1].version if _joined else ""
+    return lifecycle.version.version if lifecycle.version else ""
 
 
 def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "_Trainer | None":
@@ -48,7 +48,8 @@ def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "
     stamp = chosen
     agree.on(require_run)
     log.info("joining at %s", stamp)
-    _joined[:] = [stamp]
+    install_hooks(config)
+    lifecycle.version = stamp
     return _Trainer(config, settings, stamp, agree)
 
 
@@ -96,6 +97,7 @@ class _TrainerLoader(BaseModelLoader):  # type: ignore[misc]
         model.load_weights(iter(self._pulled.enter_context(receiver.tensors())))
 
     def _pull(self, receiver: Receiver, model: nn.Module) -> None:
-        plan(receiver, self._version, model)
+        planned = plan(receiver, self._version, model)
         with receiver.run.attending(self._version.stamp.version, is_awaited=False):
             receiver.pull(self._version)
+        planned.check(receiver)

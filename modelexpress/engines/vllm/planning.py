@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,19 +16,26 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
+from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.errors import RefitError
 from modelexpress.refit.deferred import origins, written
 from modelexpress.refit.receiver import Receiver
 from modelexpress.refit.run import Version
 
 _NAMED = 3
+# Persistent buffers that vLLM's models compute or give a default. Any other may hold a checkpoint's values.
+_CONSTANT_BUFFER = re.compile(
+    r"position_ids|pos_enc|summary_idxs|fb|window|beta|eps|zero_bias|[kv]_scale|num_batches_tracked"
+    r"|layer_multipliers|ngram_heads_(vocab_sizes|offsets)"
+)
 
 
 @dataclass(frozen=True)
 class Plan:
-    kept: list[str]  # Parameters that keep the values they had.
+    kept: list[str]  # Parameters and buffers that keep the values they had.
     tied: list[list[str]]  # Tensors of the version that end in one parameter.
     writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
+    idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
 
     def check(self, receiver: Receiver) -> None:
         for first, *others in self.tied:
@@ -41,6 +48,7 @@ class Plan:
 
 def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> Plan:
     """Changes nothing in the model, but must not run beside a forward pass."""
+    lifecycle.require_awake()  # Loaders read the expert map.
     live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     writes = _Writes()
     with receiver.planning(version) as tensors, _as_in_checkpoint(model, writes), torch.no_grad():
@@ -55,20 +63,29 @@ def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str =
         unfilled = [name for name in twins if live.get(name, name) not in sources]
         unfilled = [name for name in unfilled if not is_deferred_attention_layer(_layer_of(model, name))]
         kept = [name for name in unfilled if not writes.by_row(twins[name])]
+        # A layer that gets anything is built anew, and cannot keep one of its parameters.
+        lost = {name for name in kept if any(map(writes.by_row, _layer_of(model, name).parameters(recurse=False)))}
+        idle = [name for name, twin in _persistent_buffers(model) if not writes.by_row(twin)]
+        stale = [name for name in idle if not _CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
         if lacking := [
-            name
-            for name in unfilled
-            # A layer that gets anything is built anew, and cannot keep one of its parameters.
-            if not (optional and re.search(optional, name))
-            or (name in kept and any(map(writes.by_row, _layer_of(model, name).parameters(recurse=False))))
+            name for name in [*unfilled, *stale] if name in lost or not (optional and re.search(optional, name))
         ]:
             more = f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
             raise RefitError(
                 f"{version.stamp} does not fill {', '.join(lacking[:_NAMED])}{more}. "
-                "Publish every tensor of the checkpoint, frozen ones too."
+                "Publish every tensor of the checkpoint, frozen ones and buffers too."
             )
     tied = [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1]
-    return Plan(kept, tied, writes.some_are_direct)
+    return Plan(kept + stale, tied, writes.some_are_direct, idle)
+
+
+def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Attention layers derive their own, and no loader fills an expert map."""
+    for name, buffer in model.named_buffers():
+        layer, own_name = _layer_of(model, name), name.rpartition(".")[2]
+        is_map = own_name in meta.SKIP_TENSORS and "expert" in own_name
+        if own_name not in layer._non_persistent_buffers_set and not is_map and not is_deferred_attention_layer(layer):
+            yield name, buffer
 
 
 def _layer_of(model: nn.Module, parameter: str) -> nn.Module:

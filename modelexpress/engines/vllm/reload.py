@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -47,6 +47,7 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
 
     with (
         torch.no_grad(),
+        _keeping(model, plan.idle_buffers),
         set_default_torch_dtype(model_config.dtype),
         mock.patch.object(meta, "materialize_meta_tensor", zeroed),
         repacking(model) if device.type == "cpu" else contextlib.nullcontext(),
@@ -62,6 +63,16 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
         except BaseException:
             _abandon(model)
             raise
+
+
+@contextlib.contextmanager
+def _keeping(model: nn.Module, buffers: Sequence[str]) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if name in buffers]
+    try:
+        yield
+    finally:
+        for buffer, values in saved:
+            buffer.data.copy_(values)
 
 
 class _DirectWrites(TorchDispatchMode):

@@ -16,6 +16,7 @@ from modelexpress.engines.vllm import reload
 from modelexpress.engines.vllm.driver import UNCHANGED
 from modelexpress.engines.vllm.failures import WorkerFailures
 from modelexpress.engines.vllm.follower import Follower
+from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.versions import Versions
 from modelexpress.errors import ModelExpressError, RefitError, SettingsError
@@ -50,6 +51,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
 
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
+        install_hooks(vllm_config)  # To hear of sleep, whichever loader built the model.
         self._failures = WorkerFailures(vllm_config)
         self._follower: Follower | None = None
         self._installed: Stamp | None = None  # Until the update is finished.
@@ -89,13 +91,13 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         """Also installs, since vLLM 0.32 cannot start another update after a failure in `finish_weight_update`."""
         agree, name, self._installed = self._agreement(across_dp=True), update_info.version_id, None
         try:
-            chosen = agree.on_text(lambda: self._following.pulled(names.checked("version_id", name)).revision)
+            chosen = agree.on_text(lambda: self._pulled(name).revision)
             stamp = agree.on(lambda: self._holding(chosen))
         except ModelExpressError as error:
             lifecycle.check("a failed update", only_withdrawn=True)
             state = self._failures.fault or UNCHANGED
             raise RefitError(f"version {name} was not installed, and {state}: {error}") from None
-        started = time.monotonic()
+        started, lifecycle.version = time.monotonic(), stamp
         self._failures.refuse_to_serve(f"the install of {stamp} failed")
         try:
             agree.on(self._install)
@@ -106,6 +108,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         self._failures.serve()
         self._installed = stamp
         log.info("installed: run=%s version=%s seconds=%.2f", stamp.run, stamp.version, time.monotonic() - started)
+
+    def _pulled(self, name: str | int) -> Stamp:
+        lifecycle.require_awake()
+        return self._following.pulled(names.checked("version_id", name))
 
     def _holding(self, revision: str) -> Stamp:
         if not (stamp := self._following.receiver.staged) or stamp.revision != revision:
