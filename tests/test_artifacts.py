@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import struct
 import threading
@@ -16,6 +17,7 @@ from modelexpress.artifacts import archive, exchange, install, scan
 from modelexpress.artifacts.kinds import KINDS
 from modelexpress.engines.caches import Caches, Description
 from modelexpress.errors import CacheError
+from modelexpress.identity.source import Framework
 from modelexpress.peer.ledger import Ledger
 from modelexpress.wire.artifacts_pb2 import CacheIndex
 from tests.processes import finish_all, run_command, wait_until
@@ -36,6 +38,12 @@ FINISHED = {
     "home/.cache/flashinfer/0.7/90a/cached_ops/gemm_sm90_cute_dsl/kernel.o": "object",
     "home/.cache/flashinfer/autotune/v2/tactics.json": "{}",
     "home/.cache/sglang/jit/norm/key/deps-1/norm.so": "library",
+    "home/.triton/cache/KERNEL/__grp__add.json": "{}",
+    "home/.triton/cache/LAUNCHER/launcher.so": "library",
+    "inductor/fxgraph/ab/key/entry": "graph",
+    "fa/key/kernel.o": "object",
+    "engine/cute_aot/kernel.so": "library",
+    "engine/flashinfer/autotune/0.7/rank.json": "{}",
 }
 UNFINISHED = {
     f"{AOT}/rank_0_0/model.77.tmp": "half",
@@ -46,9 +54,16 @@ UNFINISHED = {
     "home/.cache/flashinfer/0.7/90a/cached_ops/building/build.ninja": "no library yet",
     "home/.tilelang/cache/0.1/.staging/x/kernel_lib.so": "half",
     "home/.cache/sglang/jit/norm/key/.staging-1/norm.so": "half",
+    f"{AOT}/rank_1_0/device_index": "no graph yet",
+    "home/.triton/cache/COMPILING/add.ttir": "no group yet",
+    "inductor/triton/0/COMPILING/add.ttir": "no group yet",
     "inductor/precompiled_headers/x.h.gch": "large",
 }
 NINJA = {"home/.cache/flashinfer/0.7/90a/cached_ops/op/op.so": "library"}
+
+
+def kind_named(name):
+    return next(kind for kind in KINDS if kind.name == name)
 
 
 def plant(folder, files):
@@ -66,7 +81,7 @@ def files_in(folder):
 class Rank:
     """A process on the host whose folders are under `folder`."""
 
-    def __init__(self, folder, slot="0_0", key="a", **settings):
+    def __init__(self, folder, slot="0_0", key="a", engine=Framework.VLLM, **settings):
         os.environ.update(HOME=f"{folder}/home", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
         os.environ["TRITON_HOME"] = f"{folder}/home"  # Triton reads HOME once, and vLLM's tests preload it.
         os.environ.update(CUTE_DSL_CACHE_DIR=f"{folder}/cute", FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=f"{folder}/fa")
@@ -77,7 +92,7 @@ class Rank:
         logging.getLogger("modelexpress").setLevel(logging.INFO)
         self.folder, self.caches = folder, Caches()
         self.settings = mx.Settings(**{"artifact_transfer": True, "transport": "tcp", **settings})
-        model = mx.SourceIdentity(model_name="model")
+        model = mx.SourceIdentity(model_name="model", backend_framework=engine.value)
         self.description = Description(model, {"setting": key}, folder / "engine", slot, torch.device("cpu"))
 
     def install(self):
@@ -114,9 +129,62 @@ def test_every_kind_arrives_and_only_finished_files_do(source, spawn, tmp_path):
     (tmp_path / "source/cute/file").symlink_to(tmp_path / "secret/key")
     (tmp_path / "source/cute/folder").symlink_to(tmp_path / "secret")
     source(FINISHED | UNFINISHED | NINJA)
-    assert spawn(Rank, tmp_path / "target").install().count("caches installed") == 2
-    assert files_in(tmp_path / "target") == FINISHED
+    log = spawn(Rank, tmp_path / "target").install()
+    assert log.count("caches installed") == 2 and files_in(tmp_path / "target") == FINISHED
+    # These two have tests of their own.
+    assert {kind.name for kind in KINDS} - set(re.findall(r"[=,]([\w.-]+):\d", log)) == {"flashinfer", "sglang-compile"}
     assert "compile caches on 1 host(s)" in run_command("sources").stdout
+
+
+def test_sglangs_one_graph_folder_gains_entries(source, spawn, tmp_path):
+    folder = "engine/torch_compile_cache/key/rank_0_0"
+    theirs = {f"{folder}/inductor_cache/ab/theirs.py": "", f"{folder}/triton_cache/KERNEL/__grp__add.json": "{}"}
+    source(theirs | {f"{folder}/triton_cache/COMPILING/add.ttir": ""}, sets=1, engine=Framework.SGLANG)
+    plant(tmp_path / "target", ours := {f"{folder}/inductor_cache/ab/ours.py": ""})
+    spawn(Rank, tmp_path / "target", engine=Framework.SGLANG).install()
+    assert files_in(tmp_path / "target") == theirs | ours
+
+
+def test_vllms_index_of_graphs_names_the_new_folder(source, spawn, tmp_path):
+    index, text = f"{AOT}/rank_0_0/backbone/vllm_compile_cache.py", "{{0: ('key', '{}/" + AOT + "/graph')}}"
+    source({index: text.format(tmp_path / "source")}, sets=1)
+    spawn(Rank, tmp_path / "target").install()
+    assert files_in(tmp_path / "target") == {index: text.format(tmp_path / "target")}
+
+
+def test_one_unusable_folder_does_not_cost_the_others(source, spawn, tmp_path):
+    source()
+    plant(tmp_path / "target", blocker := {"home": "a file"})
+    assert "cannot write to the triton cache" in spawn(Rank, tmp_path / "target").install()
+    assert files_in(tmp_path / "target") == {n: text for n, text in FINISHED.items() if "home/" not in n} | blocker
+
+
+def test_a_target_follows_a_source_whose_caches_grow_during_the_pull(source, spawn, tmp_path):
+    serving = source({"cute/large": "x" * 6_000_000}, sets=1, max_upload_rate="1MB/s")
+    target = spawn(Rank, tmp_path / "target")
+    target.begin("install")
+    wait_until(lambda: serving.run(pulling))
+    (tmp_path / "source/cute/large").unlink()
+    plant(tmp_path / "source", late := {"cute/late": ""})
+    serving.run(look_again)
+    assert "caches installed" in target.finish() and files_in(tmp_path / "target") == late
+
+
+def look_again(rank):
+    rank.caches._exchanges[1]._refresh()
+
+
+def test_a_rank_that_started_without_its_registry_shares_later(start_registry, spawn, tmp_path):
+    env = {"MX_AUTH_TOKEN": "t"}
+    (first := start_registry(env=env)).kill()
+    plant(tmp_path / "source", files := {"cute/kernel": ""})
+    source = spawn(Rank, tmp_path / "source", server_address=first.address, auth_token="t")
+    assert source.install().count("caches not installed") == 1
+    start_registry(port=first.port, env=env)
+    source.warm_up()
+    wait_until(source.shared)
+    spawn(Rank, tmp_path / "target", server_address=first.address, auth_token="t").install()
+    assert files_in(tmp_path / "target") == files
 
 
 def test_what_ninja_built_goes_only_to_the_same_path_and_keeps_its_time(source, spawn, tmp_path):
@@ -155,7 +223,9 @@ def test_triton_uses_a_cache_from_another_root(registry, spawn, tmp_path):
 def test_another_setting_takes_only_the_libraries_caches(source, spawn, tmp_path):
     source()
     assert "differs in extra_parameters.setting (b here, a there)" in spawn(Rank, tmp_path / "t", key="b").install()
-    assert files_in(tmp_path / "t").keys() == {n for n in FINISHED if AOT not in n and "autotune_cache" not in n}
+    assert files_in(tmp_path / "t").keys() == {
+        n for n in FINISHED if AOT not in n and not re.match("engine/flashinfer", n)
+    }
 
 
 def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, tmp_path):
@@ -206,7 +276,9 @@ def die_after_calls(rank, owner, name, count):
     setattr(module, name, call_or_die)
 
 
-@pytest.mark.parametrize("moment", [("pull", "verify", 1), ("os", "utime", 3), ("os", "rename", 2)], ids=str)
+@pytest.mark.parametrize(
+    "moment", [("pull", "verify", 1), ("os", "utime", 3), ("os", "rename", 2), ("os", "rename", 6)], ids=str
+)
 def test_a_target_killed_midway_leaves_no_partial_entry(moment, source, spawn, tmp_path):
     source()
     target = spawn(Rank, tmp_path / "target")
@@ -224,8 +296,8 @@ def test_a_target_killed_midway_leaves_no_partial_entry(moment, source, spawn, t
 
 @pytest.mark.parametrize("steps", range(4))
 def test_an_entry_of_several_files_appears_at_once(steps, tmp_path, monkeypatch):
-    plant(tmp_path / "source", {f"{entry}/{name}": "" for entry in "abcd" for name in "xyz"})
-    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    plant(tmp_path / "source", {f"{entry}/{name}": "" for entry in "abcd" for name in ("x", "y", "__grp__x")})
+    triton = kind_named("triton")
     caches, allowed = (
         archive.unpack(archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().data),
         iter(range(steps)),
@@ -315,12 +387,12 @@ def test_a_bad_archive_installs_nothing(data, message, tmp_path, monkeypatch):
 
 def test_a_source_leaves_out_its_oldest_entries_to_stay_within_the_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CACHE_BYTES", (1 << 20) + 2500)
-    plant(tmp_path, {f"{name}/kernel": "x" * 1000 for name in "abc"})
-    os.utime(tmp_path / "b/kernel", (0, 0))
-    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    plant(tmp_path, {f"{name}/k.so": "x" * 1000 for name in "abc"})
+    os.utime(tmp_path / "b/k.so", (0, 0))
+    triton = kind_named("triton")
     kept = archive.within_limits(scan.entries(triton, tmp_path))
-    assert [entry.files[0].path for entry in kept] == ["a/kernel", "c/kernel"]
-    plant(tmp_path, {"a/kernel": "y" * 1001})
+    assert [entry.files[0].path for entry in kept] == ["a/k.so", "c/k.so"]
+    plant(tmp_path, {"a/k.so": "y" * 1001})
     with pytest.raises(CacheError, match="changed while it was being read"):
         archive.pack(kept)
 
@@ -337,13 +409,22 @@ def lower_the_limit(rank):
 
 
 def install_into(rank, data, roots):
+    """Both have staged their files before either moves one."""
+    merge = install._merge
+
+    def merge_together(*args):
+        (roots / f"ready-{os.getpid()}").touch()
+        wait_until(lambda: len(list(roots.glob("ready-*"))) == 2)
+        return merge(*args)
+
+    install._merge = merge_together
     return install.install(archive.unpack(memoryview(data)), {kind: roots / kind.name for kind in KINDS})
 
 
 def test_two_replicas_that_share_only_a_library_folder_install_at_once(spawn, tmp_path):
-    files = {f"{n:03}/{name}": f"{n}" for n in range(300) for name in ("kernel.cubin", "kernel.json")}
+    files = {f"{n:03}/{name}": f"{n}" for n in range(300) for name in ("kernel.cubin", "__grp__kernel.json")}
     plant(tmp_path / "source", files)
-    (triton,) = (kind for kind in KINDS if kind.name == "triton")
+    triton = kind_named("triton")
     data = archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().tobytes()
     ranks = [spawn(Rank, tmp_path / name) for name in "ab"]
     added = finish_all([rank.begin("run", install_into, data, tmp_path / "shared") for rank in ranks])

@@ -110,6 +110,7 @@ class Exchange:
         self._shared = slots, finished
 
     def _publish(self, slots: list[str], entries: list[scan.Entry]) -> None:
+        Trust(self._node)  # The registry may have been down, or another, when we started.
         packed = archive.pack(entries)
         weights, notes = as_weights(packed), {labels.SLOTS: " ".join(slots)[: limits.STRING_LENGTH]}
         self._replace(Shard(self._identity, 0, weights, weights.take_manifest(), {SIZE_HINT: str(len(packed))}, notes))

@@ -38,9 +38,11 @@ def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust, *, only
     """None if nobody shares these caches."""
     failures: dict[str, str] = {}
     deadline = time.monotonic() + PATIENCE_SECONDS
-    for ref in _candidates(identity, slot, node):
-        if only_for_slot and slot not in _slots(ref):
-            continue
+    for _ in range(_TRIED):
+        # Listed anew each time, since a source whose caches grow comes back under another name.
+        untried = [ref for ref in _candidates(identity, slot, node) if ref.worker_id not in failures]
+        if not (ref := next((ref for ref in untried if not only_for_slot or slot in _slots(ref)), None)):
+            break
         try:
             return Fetched(_pull(identity, ref.worker_id, node, trust, deadline), ref.worker_id, _slots(ref))
         except LoadError:
@@ -62,7 +64,7 @@ def _candidates(identity: SourceIdentity, slot: str, node: Node) -> list[p2p_pb2
         identity=to_wire(identity), status_filter=p2p_pb2.SOURCE_STATUS_READY, limit=_LISTED
     )
     refs = node.registry.call("ListSources", request).instances
-    return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), node.settings)[:_TRIED]
+    return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), node.settings)
 
 
 def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust, deadline: float) -> torch.Tensor:

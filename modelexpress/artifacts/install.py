@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,9 @@ from pathlib import Path
 from modelexpress.artifacts.archive import Cache
 from modelexpress.artifacts.kinds import STAGING_PREFIX, Kind
 from modelexpress.errors import CacheError
+from modelexpress.text import plain
+
+log = logging.getLogger(__name__)
 
 # Writing takes seconds, so a staging folder of this age is a dead process's.
 _ABANDONED_SECONDS = 3600
@@ -27,14 +31,19 @@ def install(caches: list[Cache], roots: Mapping[Kind, Path]) -> dict[str, int]:
     usable = [(kinds[cache.kind], cache) for cache in caches if cache.kind in kinds]
     usable = [(kind, cache) for kind, cache in usable if kind.is_movable or cache.root == str(roots[kind])]
     relocate = _relocation({cache.root: str(roots[kind]) for kind, cache in usable})
-    try:
-        with contextlib.ExitStack() as stack:
-            staged = [(kind, stack.enter_context(_staging(roots[kind]))) for kind, _ in usable]
-            for (kind, cache), (_, folder) in zip(usable, staged, strict=True):
+    added, failures = {}, []
+    for kind, cache in usable:  # One read-only folder, such as a home, must not cost the others.
+        try:
+            with _staging(roots[kind]) as folder:
                 _write(kind, cache, folder, relocate)
-            return {kind.name: _merge(kind, folder, roots[kind], "") for kind, folder in staged}
-    except (OSError, OverflowError) as error:
-        raise CacheError(f"cannot write to the cache: {error}") from None
+                added[kind.name] = _merge(kind, folder, roots[kind], "")
+        except (OSError, OverflowError) as error:
+            failures.append(f"cannot write to the {kind.name} cache: {error}")
+    if failures and not added:
+        raise CacheError("; ".join(failures))
+    if failures:
+        log.warning('some caches not installed: reason="%s"', plain("; ".join(failures)))
+    return added
 
 
 def _relocation(moves: Mapping[str, str]) -> Callable[[bytes], bytes]:

@@ -8,11 +8,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelexpress.identity.source import Framework
+
 STAGING_PREFIX = ".modelexpress-"
 _NOTHING = "(?!)"
 # Locks, logs and what is still being written, by the name of a file or of any folder above it.
 _UNFINISHED = re.compile(r"\.?(locks?|tmp|staging)|\.?tmp[._].*|.*\.(lock|tmp|partial|log)|\.(modelexpress|staging)-.*")
 _TRITON_GROUPS = r"(.*/)?__grp__[^/]*"
+_TRITON_FINISHED = rf"{_TRITON_GROUPS}|.*\.(so|autotune\.json)"  # A kernel, a launcher or a tuning result.
+_INNER_TRITON = r".*/triton(_cache|/\d+)/[^/]+"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Kind:
     is_movable: bool = True
     only_used: bool = False  # Whether its folders are for one model each, of which an engine may say which it uses.
     follows_engine: bool = False  # Whether it is keyed on the engine's settings, and not on each kernel's source.
+    engine: Framework | None = None  # Set where engines lay out one folder differently.
 
     def root(self, engine_root: Path) -> Path | None:
         known = {"ENGINE": str(engine_root), "TMP": tempfile.gettempdir(), "USER": _user()}
@@ -55,10 +60,21 @@ KINDS = [
     Kind(
         "torch.compile",
         ("$ENGINE/torch_compile_cache",),
-        entries=r".*/rank_\d+_\d+|.*/triton(_cache|/\d+)/[^/]+",
-        rewritten=rf"{_TRITON_GROUPS}|.*/(vllm|sglang)_compile_cache\.py",
+        entries=rf".*/rank_\d+_\d+|{_INNER_TRITON}",
+        finished=rf".*/(model|vllm_compile_cache\.py)|{_TRITON_FINISHED}",
+        rewritten=rf"{_TRITON_GROUPS}|.*/vllm_compile_cache\.py",
         only_used=True,
         follows_engine=True,
+        engine=Framework.VLLM,
+    ),
+    Kind(
+        "sglang-compile",  # Every rank and model uses rank_0_0, which holds Inductor's and Triton's own folders.
+        ("$ENGINE/torch_compile_cache",),
+        entries=_INNER_TRITON,
+        finished=_TRITON_FINISHED,
+        rewritten=_TRITON_GROUPS,
+        follows_engine=True,
+        engine=Framework.SGLANG,
     ),
     Kind(
         "flashinfer-autotune",
@@ -70,6 +86,7 @@ KINDS = [
         "inductor",
         ("$TORCHINDUCTOR_CACHE_DIR", "$TMP/torchinductor_$USER"),
         entries=r"triton/\d+/[^/]+",
+        finished=_TRITON_FINISHED,
         skipped="precompiled_headers",  # They are large, and serve only to compile.
         rewritten=_TRITON_GROUPS,
     ),
@@ -77,6 +94,7 @@ KINDS = [
         "triton",
         ("$TRITON_CACHE_DIR", "$TRITON_HOME/.triton/cache", "~/.triton/cache"),
         entries=r"[^/]+",
+        finished=_TRITON_FINISHED,
         rewritten=_TRITON_GROUPS,
     ),
     Kind(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import platform
 import re
@@ -18,7 +19,7 @@ from modelexpress.artifacts.kinds import KINDS
 from modelexpress.artifacts.trust import Trust
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import platform_facts
-from modelexpress.errors import CacheError, ModelExpressError, SettingsError
+from modelexpress.errors import CacheError, ModelExpressError, RegistryError, SettingsError
 from modelexpress.identity.source import SourceIdentity, short_digest
 from modelexpress.peer.node import shared_node
 from modelexpress.settings import Settings
@@ -65,17 +66,24 @@ class Caches:
 
     def _open(self, settings: Settings, describe: Callable[[], Description]) -> None:
         node = shared_node(settings)
-        trust, (model, key, root, slot, device) = Trust(node), describe()
+        try:
+            trust = Trust(node)
+        except RegistryError as error:  # It may be back by the time that we have caches to share.
+            trust = None
+            log.warning('caches not installed: reason="%s"', plain(str(error)))
+        model, key, root, slot, device = describe()
+        own_kinds = [kind for kind in KINDS if kind.engine in (None, model.backend_framework)]
         common = {**model.extra_parameters, **_platform(device)}
         for follows_engine, source_type, extras in [
             (True, p2p_pb2.MX_SOURCE_TYPE_TORCH_COMPILE_CACHE, {**common, **key}),
             (False, p2p_pb2.MX_SOURCE_TYPE_TRITON_CACHE, common),
         ]:
             identity = dataclasses.replace(model, mx_source_type=source_type, extra_parameters=extras)
-            kinds = [kind for kind in KINDS if kind.follows_engine == follows_engine]
+            kinds = [kind for kind in own_kinds if kind.follows_engine == follows_engine]
             self._exchanges.append(exchange := Exchange(identity, kinds, root, slot if follows_engine else "any", node))
             self._warming.append(exchange)
-            _or_warn("caches not installed", lambda: exchange.install(trust))
+            if trust:
+                _or_warn("caches not installed", functools.partial(exchange.install, trust))
 
     def warmed_up(self) -> None:
         while self.notes:

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from modelexpress.artifacts import scan
 from modelexpress.engines.caches import Caches
 from tests.processes import wait_until
+from tests.test_artifacts import kind_named, plant
 from tests.vllm.compiling import Compiling, host
 from tests.vllm.test_generation import TP2_EP, origins
 from tests.vllm.training import REFIT, publish, refit
@@ -49,17 +51,33 @@ def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path
     assert not list((tmp_path / "other/vllm").glob("torch_compile_cache/**/*"))
 
 
-def test_a_graph_for_another_device_index_is_not_used(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("indices", "is_kept"), [([0], True), ([4], False), ([0, 4], True)])
+def test_a_peers_graph_for_another_device_index_is_dropped_and_a_local_one_never(
+    indices, is_kept, tmp_path, monkeypatch
+):
     """The index is made up, since there is no GPU."""
     from modelexpress.engines.vllm import caches
 
     monkeypatch.setattr(caches, "caches", Caches())
-    (graph := tmp_path / "key/rank_0_0/model").parent.mkdir(parents=True)
-    graph.touch()
-    for index, is_kept in [(0, True), (0, True), (4, False)]:
+    plant(graph := tmp_path / "key/rank_0_0", {"model": "", "device_index": "0"})
+    for index in indices:
         monkeypatch.setattr(caches, "_device_index", lambda index=index: index)
-        assert caches._load_aot(lambda model, path: os.path.exists(path), None, str(graph)) == is_kept
+        assert caches._load_aot(lambda model, path: os.path.exists(path), None, str(graph / "model")) == is_kept
         caches.caches.warmed_up()
+    shared = [
+        file.path for entry in scan.entries(kind_named("torch.compile"), tmp_path, [tmp_path]) for file in entry.files
+    ]
+    assert shared == ["key/rank_0_0/device_index", "key/rank_0_0/model"] * is_kept
+    assert not is_kept or (graph / "device_index").read_text() == "0"
+
+
+def test_triton_is_not_sent_to_a_folder_that_cannot_be_made(tmp_path, monkeypatch):
+    from modelexpress.engines.vllm import caches
+
+    plant(tmp_path, {"home": "a file"})
+    monkeypatch.setattr(os, "environ", {"TRITON_HOME": str(tmp_path / "home")})
+    caches._pin_triton_folder()
+    assert "TRITON_CACHE_DIR" not in os.environ
 
 
 def triton_folder(rank):

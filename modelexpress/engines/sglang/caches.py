@@ -9,7 +9,7 @@ import torch
 from sglang.srt import runtime_context
 from sglang.srt.environ import envs
 
-from modelexpress.engines.caches import Description, caches
+from modelexpress.engines.caches import Description
 from modelexpress.engines.sglang.hooks import install_hooks
 from modelexpress.engines.sglang.identity import changed_settings, worker_rank
 from modelexpress.identity.source import Framework, SourceIdentity, exact
@@ -31,5 +31,4 @@ def describe(model_name: str, model_config: Any, device: torch.device) -> Descri
     for namespace in ("exec.graph", "exec.kernel", "exec.moe"):
         key |= {name: exact(repr(value)) for name, value in changed_settings(namespace)}
     root = Path(os.path.abspath(os.path.expanduser(envs.SGLANG_CACHE_DIR.get())))
-    caches.used.add(str(root / "torch_compile_cache"))  # It keeps every model's graphs under one key.
     return Description(model, key, root, str(worker_rank()), device)

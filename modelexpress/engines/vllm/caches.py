@@ -18,6 +18,7 @@ from modelexpress.artifacts.kinds import KINDS
 from modelexpress.engines.caches import Description, caches
 from modelexpress.engines.lifecycle import Arguments, install
 from modelexpress.engines.vllm.hooks import install_hooks
+from modelexpress.engines.vllm.identity import supported_release
 from modelexpress.identity.source import Framework, SourceIdentity, exact, short_digest
 
 log = logging.getLogger(__name__)
@@ -25,15 +26,14 @@ log = logging.getLogger(__name__)
 
 def describe(config: Any, model_name: str) -> Description:
     """Before the model is built. Equal configs are edited alike, so they still lead to equal keys in vLLM."""
+    supported_release()  # The names below are private ones.
     from vllm.compilation import backends, caching, decorators
 
     install_hooks(config)
     install(backends.CompilerManager, {"initialize_cache": (_note_graph_folder, None)})
     if not isinstance(decorators._try_load_aot_compiled_fn, functools.partial):
         decorators._try_load_aot_compiled_fn = functools.partial(_load_aot, decorators._try_load_aot_compiled_fn)
-    # Otherwise a replica that compiles moves Triton's folder, and one that only loads a graph does not.
-    (triton,) = (kind.root(Path(envs.VLLM_CACHE_ROOT)) for kind in KINDS if kind.name == "triton")
-    os.environ["TRITON_CACHE_DIR"] = str(triton)
+    _pin_triton_folder()
     parallel, model_config = config.parallel_config, config.model_config
     model = SourceIdentity(
         model_name=model_name,
@@ -55,6 +55,15 @@ def describe(config: Any, model_name: str) -> Description:
     return Description(model, key, Path(envs.VLLM_CACHE_ROOT), slot, torch.device(config.device_config.device))
 
 
+def _pin_triton_folder() -> None:
+    """Otherwise a replica that compiles moves it, and one that only loads a graph does not."""
+    (folder,) = (str(kind.root(Path(envs.VLLM_CACHE_ROOT))) for kind in KINDS if kind.name == "triton")
+    with contextlib.suppress(OSError):  # With a read-only home, Triton works only because it is moved.
+        os.makedirs(folder, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["TRITON_CACHE_DIR"] = folder
+
+
 def _note_graph_folder(arguments: Arguments) -> None:
     """It is <key>/rank_R_D/<prefix>."""
     folder = Path(os.path.abspath(arguments["cache_dir"]))
@@ -67,11 +76,15 @@ def _use(rank_folder: Path) -> None:
     """A graph holds its GPU's index, which is not in vLLM's key and which a peer's rank need not share."""
     caches.used.add(str(rank_folder.parent))
     note, device = rank_folder / "device_index", str(_device_index())
+    used_here = rank_folder / "used_here.lock"  # A file of such a name is never shared.
     with contextlib.suppress(OSError):
-        if note.read_text() != device:
-            log.info("not using %s, which was compiled for another device index", rank_folder)
+        if note.exists() and note.read_text() != device:
+            if used_here.exists():  # It is this host's own, and vLLM does with it what it would without us.
+                return
+            log.info("not using %s, which a peer compiled for another device index", rank_folder)
             shutil.rmtree(rank_folder)
-    caches.notes[note] = device
+        caches.notes |= {note: device, used_here: ""}
+        used_here.touch()
 
 
 def _device_index() -> int:

@@ -77,7 +77,7 @@ def takes_refits(config: Any, model_config: Any) -> bool:
     return transfer is not None and transfer.backend == "modelexpress" and not is_draft(config, model_config)
 
 
-def _release() -> tuple[int, int]:
+def supported_release() -> tuple[int, int]:
     match = re.match(r"(\d+)\.(\d+)", vllm.__version__)
     release = (int(match[1]), int(match[2])) if match else (0, 0)
     if not OLDEST <= release <= NEWEST:
@@ -89,7 +89,7 @@ def _release() -> tuple[int, int]:
 
 
 def _refuse_unshareable(config: Any, model_config: Any) -> None:
-    parallel, offload, release = config.parallel_config, config.offload_config, _release()
+    parallel, offload, release = config.parallel_config, config.offload_config, supported_release()
     unknown = {field.name for field in dataclasses.fields(parallel)} - set(fields.classified_parallel_fields())
     if unknown:
         raise IdentityError(f"vLLM's parallel config has fields whose effect we do not know: {sorted(unknown)}")
@@ -158,7 +158,7 @@ def _changed(section: Any, names: fields.Fields, prefix: str = "") -> dict[str, 
     if section is None:
         return {}
     declared = {field.name: field for field in dataclasses.fields(section)}
-    values = {name: getattr(section, name) for name in fields.at_release(names, _release())}
+    values = {name: getattr(section, name) for name in fields.at_release(names, supported_release())}
     return {prefix + name: value for name, value in values.items() if value != _default(declared[name])}
 
 
