@@ -31,6 +31,9 @@ def moe(seed, changed=0.0, hidden=256, layers=2):
 def rows_of(weights, rank, world_size):
     """As FSDP2 shards them."""
     for name, tensor in weights.items():
+        if not tensor.dim():
+            yield name, tensor
+            continue
         step = -(-len(tensor) // world_size)
         start = min(rank * step, len(tensor))
         yield name, mx.Slice(tensor[start : start + step], (start, *[0] * (tensor.ndim - 1)), tensor.shape)

@@ -1,13 +1,15 @@
 """Real vLLM and real Inductor. What counts is that a cache is used, by the engine's own account."""
 
+import functools
 import os
+import re
 import shutil
 
 import pytest
 
 from modelexpress.artifacts import scan
 from modelexpress.engines.caches import Caches
-from tests.processes import wait_until
+from tests.processes import RemoteError, wait_until
 from tests.test_artifacts import kind_named, plant
 from tests.vllm.compiling import Compiling, host
 from tests.vllm.test_generation import TP2_EP, origins
@@ -43,11 +45,11 @@ def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path
     assert origins(joiner) == [["peer"]] * 2 and all(account["compiled"] == 0 for account in joiner.account())
     assert target.answers() == joiner.answers() != before
 
-    other = start(
-        model, env=host(tmp_path / "other"), before=stop_before_compiling, wait=False, max_num_seqs=7, **options
-    )
-    with pytest.raises(Exception, match=r"no source has this id.*differs in \S*vllm config"):
+    stop = functools.partial(stop_before_compiling, log := tmp_path / "log")
+    other = start(model, env=host(tmp_path / "other"), before=stop, wait=False, max_num_seqs=7, **options)
+    with pytest.raises(RemoteError, match="stopped before compiling"):
         other.wait()
+    assert re.search(r"no source has this id.*differs in \S*vllm config", log.read_text())
     assert not list((tmp_path / "other/vllm").glob("torch_compile_cache/**/*"))
 
 
@@ -84,18 +86,15 @@ def triton_folder(rank):
     return os.environ["TRITON_CACHE_DIR"]
 
 
-def stop_before_compiling():
+def stop_before_compiling(log):
     """It would only compile as the first replica did, which takes most of this test's time."""
     import logging
 
     from vllm.v1.worker.cpu_worker import CPUWorker
 
-    seen = []
-    handler = logging.Handler()
-    handler.emit = lambda record: seen.append(record.getMessage())
-    logging.getLogger("modelexpress").addHandler(handler)
+    logging.getLogger("modelexpress").addHandler(logging.FileHandler(log))  # Either rank may be the one that asks.
 
     def stop(worker):
-        raise RuntimeError(" ".join(seen))
+        raise RuntimeError("stopped before compiling")
 
     CPUWorker.determine_available_memory = stop

@@ -69,7 +69,8 @@ ONLINE_FP8 = {"quantization": "fp8", "before": supply_fp8_kernel}
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "mla", "gpt-oss", "fp8"]),
+        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "mla", "gpt-oss"]),
+        pytest.param("fp8", {"before": supply_fp8_kernel}, id="fp8"),
         pytest.param("dense", ONLINE_FP8, id="online-fp8"),
     ],
 )
