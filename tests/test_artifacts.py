@@ -14,7 +14,7 @@ import torch
 import modelexpress as mx
 from modelexpress import limits
 from modelexpress.artifacts import archive, exchange, install, scan
-from modelexpress.artifacts.kinds import KINDS
+from modelexpress.artifacts.kinds import KINDS, kind_named
 from modelexpress.engines.caches import Caches, Description
 from modelexpress.errors import CacheError
 from modelexpress.identity.source import Framework
@@ -60,10 +60,6 @@ UNFINISHED = {
     "inductor/precompiled_headers/x.h.gch": "large",
 }
 NINJA = {"home/.cache/flashinfer/0.7/90a/cached_ops/op/op.so": "library"}
-
-
-def kind_named(name):
-    return next(kind for kind in KINDS if kind.name == name)
 
 
 def plant(folder, files):

@@ -126,3 +126,7 @@ KINDS = [
     Kind("sglang-jit", ("$SGLANG_JIT_CACHE_DIR", "~/.cache/sglang/jit"), entries=r".*/deps-[^/]+", finished=r".*\.so"),
     Kind("sglang-cute", ("$SGLANG_CUTE_AOT_CACHE_DIR", "$ENGINE/cute_aot")),
 ]
+
+
+def kind_named(name: str) -> Kind:
+    return next(kind for kind in KINDS if kind.name == name)

@@ -70,7 +70,7 @@ class Caches:
             trust = Trust(node)
         except RegistryError as error:  # It may be back by the time that we have caches to share.
             trust = None
-            log.warning('caches not installed: reason="%s"', plain(str(error)))
+            _warn("caches not installed", error)
         model, key, root, slot, device = describe()
         own_kinds = [kind for kind in KINDS if kind.engine in (None, model.backend_framework)]
         common = {**model.extra_parameters, **_platform(device)}
@@ -112,7 +112,11 @@ def _or_warn(outcome: str, step: Callable[[], None]) -> None:
     try:
         attempt(run)
     except ModelExpressError as error:
-        log.warning('%s: reason="%s"', outcome, plain(str(error)))
+        _warn(outcome, error)
+
+
+def _warn(outcome: str, error: ModelExpressError) -> None:
+    log.warning('%s: reason="%s"', outcome, plain(str(error)))
 
 
 def _platform(device: torch.device) -> dict[str, str]:

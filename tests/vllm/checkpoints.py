@@ -116,4 +116,8 @@ def sealed_and_weightless(checkpoint, parent):
     """A sealed copy, and one with only its config, tokenizer and seal."""
     full = shutil.copytree(checkpoint, parent / "full" / checkpoint.name)
     write_seal(full)
-    return full, shutil.copytree(full, parent / "bare" / full.name, ignore=shutil.ignore_patterns("*.safetensors"))
+    return full, without_weights(full, parent / "bare")
+
+
+def without_weights(folder, parent):
+    return shutil.copytree(folder, parent / folder.name, ignore=shutil.ignore_patterns("*.safetensors"))

@@ -8,9 +8,10 @@ import shutil
 import pytest
 
 from modelexpress.artifacts import scan
+from modelexpress.artifacts.kinds import kind_named
 from modelexpress.engines.caches import Caches
 from tests.processes import RemoteError, wait_until
-from tests.test_artifacts import kind_named, plant
+from tests.test_artifacts import plant
 from tests.vllm.compiling import Compiling, host
 from tests.vllm.test_generation import TP2_EP, origins
 from tests.vllm.training import REFIT, publish, refit

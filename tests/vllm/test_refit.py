@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import shutil
 import signal
 import types
 
@@ -17,6 +16,7 @@ from modelexpress.engines.vllm import driver
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.processes import ROOT, RemoteError
 from tests.refit.parties import TrainerRank
+from tests.vllm.checkpoints import without_weights
 from tests.vllm.loading import listed
 from tests.vllm.ranks import reduce_like_a_server
 from tests.vllm.test_generation import TP2_EP, origins
@@ -208,10 +208,6 @@ def test_int8_is_refused_on_the_cpu(checkpoint, trainers, start):
     replica = start(checkpoint("int8"), **REFIT)
     publish(trainers(1), 1, checkpoint("int8", 2))
     assert "vLLM cannot reload its CPU kernel" in replica.run(failure_of_prefetch, 1)[0]
-
-
-def without_weights(folder, parent):
-    return shutil.copytree(folder, parent / folder.name, ignore=shutil.ignore_patterns("*.safetensors"))
 
 
 def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, trainers, start, tmp_path):

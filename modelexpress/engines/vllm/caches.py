@@ -14,7 +14,7 @@ import torch
 import vllm
 from vllm import envs
 
-from modelexpress.artifacts.kinds import KINDS
+from modelexpress.artifacts.kinds import kind_named
 from modelexpress.engines.caches import Description, caches
 from modelexpress.engines.lifecycle import Arguments, install
 from modelexpress.engines.vllm.hooks import install_hooks
@@ -57,7 +57,7 @@ def describe(config: Any, model_name: str) -> Description:
 
 def _pin_triton_folder() -> None:
     """Otherwise a replica that compiles moves it, and one that only loads a graph does not."""
-    (folder,) = (str(kind.root(Path(envs.VLLM_CACHE_ROOT))) for kind in KINDS if kind.name == "triton")
+    folder = str(kind_named("triton").root(Path(envs.VLLM_CACHE_ROOT)))
     with contextlib.suppress(OSError):  # With a read-only home, Triton works only because it is moved.
         os.makedirs(folder, exist_ok=True)
         if os.access(folder, os.W_OK):
