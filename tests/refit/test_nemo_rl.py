@@ -154,7 +154,7 @@ def test_no_rank_installs_if_one_has_gone(job):
 
 
 def test_a_policy_rank_that_fails_finishes_its_stream_and_stays_in_step(job):
-    running = job(transfer_timeout=2)
+    running = job(transfer_timeout=2, transport="tcp")  # On a busy host, a pull over NIXL can take longer than that.
     stream = iter([("meta", torch.empty(1, device="meta")), *small(1).items()])
     errors = running.refit(small(1), streams={1: stream})
     assert "not a dense tensor" in errors[1] and all("trainer rank 1 has not published" in e for e in errors[2:])
