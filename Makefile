@@ -18,10 +18,11 @@ demo: $(DEMO_ENV)/.ready
 demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
-# The example needs most of the memory, so it runs alone.
+# The example needs most of the memory, and a cold compile both cores, so they run alone.
+ALONE := test_the_example or test_a_second_replica_compiles_nothing
 test: test-quick test-official
-	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py -k "not test_the_example"
-	.venv/bin/pytest tests/vllm/test_refit.py::test_the_example
+	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py -k "not ($(ALONE))"
+	.venv/bin/pytest tests/vllm -k "$(ALONE)"
 
 # Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
