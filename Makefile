@@ -8,7 +8,7 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo demo-refit test test-quick test-official test-sglang lint proto bench clean
+.PHONY: setup demo demo-refit test test-quick test-official test-sglang test-gpu bench-gpu gpu-wheels lint proto bench clean
 
 setup: .venv/.ready
 
@@ -48,6 +48,22 @@ proto: .build/protoc/.ready
 
 bench: setup .build/upstream/.ready .build/tools/.ready
 	.venv/bin/python -m benchmarks $(ARGS)
+
+# These use the Python that is at hand, and install nothing. `make gpu-wheels` gathers what a host without a network lacks.
+ON_GPU := PYTHONPATH=.:.build/gpu-wheels $(PYTHON)
+test-gpu:
+	$(ON_GPU) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	$(ON_GPU) -m pytest -m gpu tests/test_digest.py tests/test_device.py tests/test_transport.py \
+		tests/test_peer.py tests/refit/test_resharding.py
+	$(ON_GPU) -m modelexpress selftest
+
+bench-gpu:
+	$(ON_GPU) -m benchmarks.gpu
+
+GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels: | $(UV)
+	$(UV) pip install --quiet --no-deps --python .build/uv --python-version $(GPU_PYTHON_VERSION) \
+		--target .build/gpu-wheels -r $(REQ)/gpu-host.txt
 
 clean:
 	rm -rf .venv .build

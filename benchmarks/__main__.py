@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import tests.conftest  # noqa: F401  Keeps NIXL and vLLM on loopback.
+from benchmarks.rows import HEADER
 from tests.processes import CONTEXT
 
 NAMES = [
@@ -24,7 +25,7 @@ if __name__ == "__main__":
     if unknown := set(names) - set(NAMES):
         sys.exit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(NAMES)}")
     CONTEXT.set_forkserver_preload(["benchmarks.contenders"])
-    print("| Measure | Result | Target | Beside it |\n|---|---|---|---|")
+    print(HEADER)
     missed = False
     for name in names:
         for row in importlib.import_module(f"benchmarks.{name}").run():

@@ -4,17 +4,19 @@ import contextlib
 import gc
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
 import torch
 import torch.distributed as dist
 
 import modelexpress as mx
-from benchmarks.network import enter
+from modelexpress.access import tls
+from modelexpress.selftest import sockets
+from tests.network import enter
 from tests.processes import MODELEXPRESS, ROOT, RegistryProcess, Remote, finish_all
 from tests.workers import IDENTITY, Worker
 
@@ -40,6 +42,10 @@ class Ours:
         started = time.monotonic()
         self.peer.load(IDENTITY, rank=0, weights=self.weights)
         return time.monotonic() - started
+
+    def forget_pages(self):
+        """As in a model that has just been allocated."""
+        self.weights = {name: torch.empty_like(tensor) for name, tensor in self.weights.items()}
 
     def run(self, function):
         return function(self)
@@ -79,13 +85,15 @@ def ours(nbytes, sources, targets, **options):
         return max(finish_all([target.begin("load") for target in fleet.workers(targets)]))
 
 
-def ours_on_one_host(nbytes, count, transport, repeats, **settings):
+def ours_on_one_host(nbytes, count, transport, repeats, untouched=False, **settings):
     """One source, and a new target process for each repeat."""
     results = []
     with Fleet(nbytes, count, transport=transport, **settings) as fleet:
         fleet.sources([LOOPBACK])
         for _ in range(repeats):
             (target,) = fleet.workers([LOOPBACK])
+            if untouched:
+                target.forget_pages()
             results.append(target.load())
             target.leave()
     return results
@@ -147,19 +155,18 @@ class Plain:
         dist.broadcast(self._data, 0)
         return time.monotonic() - started
 
-    def listen(self):
-        self._listener = socket.create_server((self._address, 0))
-        return self._listener.getsockname()
+    def start_sending(self, setup, tls_dir):
+        # Some processors skip writing zeros over zeros, so both sides hold what our own workers hold.
+        self._data.fill_(1)
+        certificates = tls.for_server(mx.Settings(tls_dir=tls_dir))
+        context = certificates and certificates.as_server[False]
+        return self._address, sockets.start_sending(self._data.numpy().data, self._address, *setup, context)
 
-    def send(self):
-        self._listener.accept()[0].sendall(self._data.numpy())
-
-    def receive(self, address):
-        started, rest = time.monotonic(), self._data.numpy().data
-        with socket.create_connection(address) as sock:
-            while rest:
-                rest = rest[sock.recv_into(rest, 0, socket.MSG_WAITALL) :]
-        return time.monotonic() - started
+    def receive(self, address, setup, tls_dir):
+        self._data.zero_()
+        certificates = tls.for_client(mx.Settings(tls_dir=tls_dir))
+        rate = sockets.receive(self._data.numpy().data, *address, setup[0], certificates and certificates.as_client)
+        return len(self._data) / rate
 
 
 @contextlib.contextmanager
@@ -177,8 +184,10 @@ def gloo(nbytes, hosts):
         return max(finish_all([rank.begin("broadcast", folder, n, len(ranks)) for n, rank in enumerate(ranks)]))
 
 
-def plain_socket(nbytes, hosts):
+def plain_sockets(nbytes, hosts, setups=((1, 0),), repeats=1, tls_dir=""):
+    """The median seconds of the best of these numbers of streams and buffer sizes."""
     with _plain(nbytes, hosts) as (sender, receiver):
-        address = sender.listen()
-        sender.begin("send")
-        return receiver.receive(address)
+        return min(
+            median(receiver.receive(sender.start_sending(setup, tls_dir), setup, tls_dir) for _ in range(repeats))
+            for setup in setups
+        )

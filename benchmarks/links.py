@@ -3,9 +3,9 @@
 import signal
 import time
 
-from benchmarks.contenders import Fleet, gloo, ours, plain_socket, upstream
-from benchmarks.network import Network
+from benchmarks.contenders import Fleet, gloo, ours, plain_sockets, upstream
 from benchmarks.rows import at_least, at_most
+from tests.network import Network
 
 NBYTES = 256 << 20
 MEGABITS = 500
@@ -34,7 +34,7 @@ def run():
         beside = f"ours {eight:.2f} s and {one:.2f} s; upstream {their_eight / their_one:.1f}, gloo {gloo_ratio:.1f}"
         yield at_most("8 receivers against one, time", eight / one, 1.25, beside)
 
-        link = plain_socket(NBYTES, hosts[:2])
+        link = plain_sockets(NBYTES, hosts[:2])
         slow = [network.host(MEGABITS // 4) for _ in range(4)]
         theirs = link / upstream(NBYTES, slow[0], [source], tcp=True)[0][0]
         share = link / ours(NBYTES, slow, [source], **options)
@@ -46,7 +46,7 @@ def run():
         )
 
         calm = with_a_fault(network, hosts)
-        for name, fate, limit in [("killed", signal.SIGKILL, 1), ("frozen", signal.SIGSTOP, 6)]:
+        for name, fate in [("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)]:
             yield at_most(
-                f"Seconds lost to a {name} source", max(with_a_fault(network, hosts, fate, calm - 0.3) - calm, 0), limit
+                f"Seconds lost to a {name} source", max(with_a_fault(network, hosts, fate, calm - 0.3) - calm, 0), 1
             )

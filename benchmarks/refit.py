@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from benchmarks.contenders import Fleet
 from benchmarks.links import MEGABITS
-from benchmarks.network import Network, enter
 from benchmarks.rows import at_least, at_most
+from tests.network import Network, enter
 from tests.processes import Remote, finish_all
 from tests.refit.parties import Rollout, TrainerRank, moe, rows_of
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+HEADER = "| Measure | Result | Target | Beside it |\n|---|---|---|---|"
+
 
 class Row(NamedTuple):
     measure: str

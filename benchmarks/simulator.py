@@ -140,7 +140,7 @@ class Fleet:
             moved = self.moved[link]
             while moved >= 1 and queue:
                 moved -= 1
-                planner.verified(name, queue.popleft(), self.now)
+                planner.verified(name, [queue.popleft()], self.now)
             self.moved[link] = moved if queue else 0
             self.request(link)
             if not self.announcing[node]:

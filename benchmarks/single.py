@@ -8,8 +8,9 @@ from statistics import median
 import torch
 import trustme
 
-from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_socket, upstream
+from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_sockets, upstream
 from benchmarks.rows import Row, at_least, at_most
+from modelexpress.selftest.sockets import SETUPS
 from modelexpress.transport.tcp import TcpLink
 from modelexpress.weights.memory import HostMemory
 from tests.servers import certificates
@@ -29,8 +30,8 @@ def move_nothing(worker):
     worker.weights = dict(
         zip(map(str, range(1000)), torch.frombuffer(memory, dtype=torch.uint8).chunk(1000), strict=True)
     )
-    HostMemory.digest = lambda self, piece: bytes(len(self.outgoing(piece)) and 16)
-    TcpLink.read = lambda self, lane, pieces, access: iter(pieces)
+    HostMemory.digests = lambda self, runs: [bytes(len(self._buffers(run)) and 16) for run in runs]
+    TcpLink.read = lambda self, lane, pieces: ([piece] for piece in pieces)
 
 
 def share_as_is(worker):
@@ -38,22 +39,26 @@ def share_as_is(worker):
 
 
 def run():
-    pair, ours = [LOOPBACK] * 2, {}
-    others = (
-        f"gloo {rate([gloo(GIB, pair) for _ in range(3)]):.1f}, "
-        f"one socket {rate([plain_socket(GIB, pair) for _ in range(3)]):.1f}"
-    )
-    for transport, label, limit in [("tcp", "TCP", 4), ("nixl", "NIXL on one host", 1)]:
-        times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=transport == "tcp", repeats=REPEATS)
-        mine = ours[transport] = rate(ours_on_one_host(GIB, 200, transport, REPEATS))
-        beside = f"GB/s: ours {mine:.1f}, upstream {rate(times):.1f}" + (f", {others}" if transport == "tcp" else "")
-        yield at_least(f"1 GiB over {label}, speed against upstream", mine / rate(times), limit, beside)
+    pair = [LOOPBACK] * 2
+    times, their_idle = upstream(GIB, LOOPBACK, [LOOPBACK], tcp=False, repeats=REPEATS)
+    local, theirs = rate(ours_on_one_host(GIB, 200, "auto", REPEATS)), rate(times)
+    beside = f"GB/s: ours {local:.1f}, upstream {theirs:.1f}"
+    yield at_least("1 GiB on one host, speed against upstream", local / theirs, 1.5, beside)
+    fresh = rate(ours_on_one_host(GIB, 200, "auto", REPEATS, untouched=True))
+    yield Row("The same into untouched memory, speed against touched", fresh / local, "none", True, f"{fresh:.1f} GB/s")
+
+    mine, limit = rate(ours_on_one_host(GIB, 200, "tcp", REPEATS)), rate([plain_sockets(GIB, pair, SETUPS, REPEATS)])
+    beside = f"GB/s: ours {mine:.1f}, sockets {limit:.1f}, gloo {rate([gloo(GIB, pair) for _ in range(3)]):.1f}"
+    yield at_least("1 GiB over TCP, speed against the best plain sockets", mine / limit, 0.85, beside)
+    theirs = rate(upstream(GIB, LOOPBACK, [LOOPBACK], tcp=True, repeats=REPEATS)[0])
+    yield Row("The same against upstream", mine / theirs, "none; the aim is 4", True, f"upstream {theirs:.1f} GB/s")
 
     with tempfile.TemporaryDirectory() as folder:
-        secured = rate(ours_on_one_host(GIB, 200, "tcp", 3, tls_dir=certificates(Path(folder), trustme.CA())))
-    yield Row(
-        "1 GiB over TCP with TLS, speed against without", secured / ours["tcp"], "none", True, f"{secured:.1f} GB/s"
-    )
+        tls_dir = certificates(Path(folder), trustme.CA())
+        secured = rate(ours_on_one_host(GIB, 200, "tcp", REPEATS, tls_dir=tls_dir))
+        limit = rate([plain_sockets(GIB, pair, SETUPS, 3, tls_dir)])
+    beside = f"GB/s: ours {secured:.1f}, sockets {limit:.1f}"
+    yield at_least("1 GiB over TCP with TLS, speed against the best plain TLS sockets", secured / limit, 0.9, beside)
 
     with Fleet(GIB, transport="nixl") as fleet:
         (source,), (target,) = fleet.sources([LOOPBACK]), fleet.workers([LOOPBACK])

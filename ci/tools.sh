@@ -4,6 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 rm -rf .build/tools
 
+# Tests of several hosts make network namespaces.
+if ! command -v ip >/dev/null; then
+  apt-get update -qq && apt-get install -qq --yes iproute2
+fi
+
 for client in micromamba mamba conda; do
   if command -v "$client" >/dev/null; then
     exec "$client" create --yes --quiet --prefix "$PWD/.build/tools" --override-channels --channel conda-forge \

@@ -87,7 +87,7 @@ class Settings(StorageSettings):
     tls_mutual: Annotated[bool, _Lower] = False
     artifact_transfer: Annotated[bool, _Lower] = False
     transport: Annotated[Literal["auto", "nixl", "tcp"], _Lower] = "auto"
-    nixl_backend: Annotated[Literal["UCX", "LIBFABRIC"], _Upper] = "UCX"
+    nixl_backend: Annotated[Literal["AUTO", "UCX", "LIBFABRIC"], _Upper] = "AUTO"
     worker_host: str = ""
     worker_grpc_port: _Port = 0
     worker_data_port: _Port = 0

@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.network import Network
 from tests.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
 
 ENGINES = ["vllm", "sglang"]
@@ -107,6 +108,11 @@ def valkey(stack):
     stack.callback(server.kill)
     server.skip_recovery()
     return server
+
+
+@pytest.fixture
+def network(stack):
+    return stack.enter_context(Network())
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from modelexpress.access import tokens
 from modelexpress.errors import RegistryError, SettingsError, SourceError
 from modelexpress.peer.source import Source, Worker
 from modelexpress.transport.tcp import MAGIC, TcpLink
+from modelexpress.weights.channels import ChannelPool
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2, peer_pb2_grpc, swarm_pb2
 from tests.processes import run_command
@@ -185,8 +186,8 @@ def secured(start_registry, new_peer, tmp_path):
 
 def first_piece(offer, settings):
     weights = Weights({"w": torch.zeros(1 << 16, dtype=torch.uint8)}, {})
-    with contextlib.closing(TcpLink("127.0.0.1", offer, settings)) as link:
-        return list(link.read(0, [0], weights.access()))
+    with contextlib.closing(TcpLink("127.0.0.1", offer, settings, ChannelPool(weights))) as link:
+        return next(link.read(0, [0]))
 
 
 @pytest.mark.parametrize(("mutual", "admitted"), [(False, ["member", "anonymous", "stranger"]), (True, ["member"])])

@@ -333,7 +333,7 @@ def test_a_file_that_is_still_being_written_and_unused_graphs_are_left_out(regis
 
 def flip_a_bit(rank):
     for each in rank.caches._exchanges:
-        each._share.shard.weights.access()(0).outgoing(0)[0][-1] ^= 1
+        each._share.shard.weights.spans.storages[0][0] ^= 1
 
 
 def pulling(rank):

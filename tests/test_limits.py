@@ -17,8 +17,9 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError, SourceError
 from modelexpress.peer.source import Source, _news
 from modelexpress.transport.tcp import MAGIC, TcpExporter, TcpLink
+from modelexpress.weights.channels import ChannelPool
 from modelexpress.weights.discover import discover
-from modelexpress.weights.layout import Layout
+from modelexpress.weights.layout import LAYOUT_VERSION, Layout
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
@@ -115,8 +116,8 @@ def test_silent_strangers_do_not_keep_a_reader_out(stack):
     for _ in range(100):
         stack.enter_context(socket.create_connection(("127.0.0.1", grant.tcp.port)))
     weights = Weights(tensors, {})
-    with contextlib.closing(TcpLink("127.0.0.1", grant.tcp, settings)) as link:
-        list(link.read(0, range(len(weights.pieces)), weights.access()))
+    with contextlib.closing(TcpLink("127.0.0.1", grant.tcp, settings, ChannelPool(weights))) as link:
+        list(link.read(0, range(len(weights.pieces))))
     assert same(tensors, random_weights(1))
 
 
@@ -126,7 +127,7 @@ def test_oversized_manifests_and_layouts_are_refused_with_their_limit():
     with pytest.raises(SourceError, match="number of scalars"):
         Manifest.from_wire(peer_pb2.Manifest.FromString(b"\x1a\x00" * (limits.SCALARS + 1)))
     with pytest.raises(SourceError, match="number of tensors"):
-        Layout.from_wire(peer_pb2.Layout(version=1, names="\0" * limits.TENSORS, views=bytes(24)))
+        Layout.from_wire(peer_pb2.Layout(version=LAYOUT_VERSION, names="\0" * limits.TENSORS, views=bytes(24)))
 
 
 def test_a_trillion_parameters_on_one_rank_fit():

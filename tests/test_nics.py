@@ -3,7 +3,7 @@
 import pytest
 
 from modelexpress.errors import TransportError
-from modelexpress.transport.nics import active_ports, pinned_port
+from modelexpress.transport.nics import active_ports, has_efa, pinned_port
 
 GPUS = ["0000:11:00.0", "0000:12:00.0", "0000:91:00.0", "0000:92:00.0"]
 
@@ -69,3 +69,11 @@ def test_a_list_goes_by_the_gpus_pci_order(root):
     assert choices(root, "only") == ["only"] * 4
     with pytest.raises(TransportError, match="2 NICs for 4 GPUs"):
         choices(root, "x,y")
+
+
+def test_efa_is_known_by_its_driver(root):
+    add_nic(root, "mlx5_0", "0000:13:00.0")
+    assert not has_efa(root)
+    add_nic(root, "rdmap16s27", "0000:14:00.0")
+    (root / "sys/bus/pci/devices/0000:14:00.0/driver").symlink_to(root / "sys/bus/pci/drivers/efa")
+    assert has_efa(root)

@@ -46,7 +46,7 @@ def test_storage_then_a_peer_then_that_peers_peer(registry, spawn, transport):
 
 
 @pytest.mark.gpu
-@each_transport
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_gpu_weights(registry, new_peer, transport):
     source, target = random_weights(1, device="cuda"), random_weights(0, device="cuda")
     new_peer(transport=transport).share(IDENTITY, rank=0, weights=source)

@@ -22,7 +22,7 @@ def test_no_piece_is_read_twice_at_once_or_from_one_who_lacks_it_and_all_arrive(
             in_flight[piece] = name
 
     def deliver(piece):
-        planner.verified(in_flight.pop(piece), piece, now)
+        planner.verified(in_flight.pop(piece), [piece], now)
         verified.add(piece)
 
     def announce(name, pieces):
@@ -64,7 +64,7 @@ def drain(speeds, count, pace=0):
             for piece in planner.take(name, now):
                 queue.append((max(now, queue[-1][0] if queue else 0) + 1 / speeds[name], piece))
             while queue and queue[0][0] <= now:
-                planner.verified(name, queue.pop(0)[1], now)
+                planner.verified(name, [queue.pop(0)[1]], now)
                 delivered[name] += 1
         now += 0.001
     return now, delivered

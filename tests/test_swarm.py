@@ -99,7 +99,7 @@ def overwrite(worker):
 def jam_the_data_path(worker):
     """It goes on sending heartbeats and granting leases."""
     worker.asked = []
-    TcpExporter._answer = lambda self, sock, reader: (worker.asked.append(1), time.sleep(30))
+    TcpExporter._answer = lambda self, sock: (worker.asked.append(1), time.sleep(30))
 
 
 def times_asked(worker):
@@ -116,7 +116,7 @@ def test_a_source_that_sends_no_data_is_left_and_later_readers_avoid_it(registry
 
 
 def trickle(worker):
-    def answer(self, sock, reader):
+    def answer(self, sock):
         for _ in range(300):
             sock.send(b"\0")
             time.sleep(0.1)
@@ -269,3 +269,11 @@ def test_the_work_of_a_child_process_counts_as_progress():
             wait_until(lambda: work_done()[1] - before > 1 << 28)
         finally:
             child.kill()
+
+
+def test_the_last_pieces_do_not_wait_for_a_silent_source(registry, fleet):
+    """Waiting for the stall limit would outlast the pull's own."""
+    stuck, _ = fleet(2, share=True, transport="tcp", **CAPPED)
+    stuck.run(jam_the_data_path)
+    (report,) = load_all(fleet(1, transport="tcp", stall_timeout=60, transfer_timeout=20))
+    assert report.origin == "peer" and stuck.run(times_asked)

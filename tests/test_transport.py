@@ -9,12 +9,12 @@ import time
 
 import pytest
 import torch
-import trustme
 
 import modelexpress as mx
+from modelexpress.device.accelerator import HOST
 from modelexpress.errors import SourceError, TransportError
-from modelexpress.transport.agent import without_tcp
-from modelexpress.transport.choice import Dialer, nixl_exporters
+from modelexpress.transport.agent import without
+from modelexpress.transport.choice import Dialer, one_sided_exporters
 from modelexpress.transport.reach import is_one_sided
 from modelexpress.transport.tcp import MAGIC, TcpExporter
 from modelexpress.weights.memory import DeviceMemory, HostMemory
@@ -43,7 +43,7 @@ class Exporting:
         self.weights = as_weights(tensors_on(memory, 1), memory)
         tcp = TcpExporter(self.weights, settings)
         tcp.listen("127.0.0.1", 0)
-        self.exporters = [tcp, *nixl_exporters(self.weights, settings)]
+        self.exporters = [tcp, *one_sided_exporters(self.weights, settings)]
         self.leases = contextlib.ExitStack()
 
     def grant(self):
@@ -82,7 +82,7 @@ class Reading:
 
     def read(self, pieces=None, lane=0):
         pieces = range(len(self.weights.pieces)) if pieces is None else pieces
-        return list(self.link.read(lane, pieces, self.weights.access(staged=self.link.staged)))
+        return [piece for group in self.link.read(lane, pieces) for piece in group]
 
     def is_complete(self):
         return same(self.tensors, random_weights(1))
@@ -99,7 +99,7 @@ PATHS = {
     "nixl staged": ("auto", "staged", None),
     "nixl over ucx tcp": ("nixl", "host", "tcp,self"),
     "tcp cuda": ("tcp", "cuda", None),
-    "nixl cuda": ("auto", "cuda", None),
+    "ipc cuda": ("auto", "cuda", None),
 }
 
 
@@ -115,6 +115,8 @@ def path(request, spawn, stack, monkeypatch, tmp_path):
     if ucx:
         monkeypatch.setenv("UCX_TLS", ucx)
     if "tls" in request.param:
+        import trustme  # A GPU host need not have it.
+
         monkeypatch.setenv("MX_TLS_DIR", certificates(tmp_path, trustme.CA()))
         monkeypatch.setenv("MX_TLS_MUTUAL", "1")
     source = spawn(Exporting, transport, memory)
@@ -173,12 +175,17 @@ def test_a_frozen_source_stalls_and_its_late_bytes_change_nothing(path):
     assert same(reader.tensors, fenced) and not reader.is_complete()
 
 
-@paths("nixl", "nixl cuda")
+@paths("nixl", "ipc cuda")
 def test_one_sided_reads_need_nothing_of_the_source(path):
     source, open_reader = path
     reader = open_reader()
+    on_gpu = [
+        n for n, region in enumerate(reader.weights.pieces.region) if reader.weights.spans.devices[region] != HOST
+    ]
+    if on_gpu:  # IPC leaves the host's few pieces to TCP.
+        reader.read(sorted(set(range(len(reader.weights.pieces))) - set(on_gpu)))
     source.signal(signal.SIGSTOP)
-    reader.read()
+    reader.read(on_gpu or None)
     assert reader.is_complete()
 
 
@@ -195,7 +202,7 @@ def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport
     assert source.grant() and source.process.is_alive()
 
 
-@paths("tcp", "tcp tls", "tcp staged", "nixl", "tcp cuda", "nixl cuda")
+@paths("tcp", "tcp tls", "tcp staged", "nixl", "tcp cuda", "ipc cuda")
 def test_a_source_survives_a_reader_that_dies_while_it_is_paused(path):
     source, open_reader = path
     doomed = open_reader(elsewhere=True)
@@ -245,7 +252,7 @@ def test_tcp_hangs_up_on_a_bad_request_and_serves_on(path):
     assert reader.is_complete()
 
 
-@paths("tcp cuda")
+@paths("tcp cuda", "ipc cuda")
 def test_serving_does_not_break_a_graph_capture(path):
     source, open_reader = path
     reader = open_reader()
@@ -261,7 +268,7 @@ def test_serving_does_not_break_a_graph_capture(path):
 def test_auto_takes_tcp_where_reads_would_not_be_one_sided(spawn, elsewhere):
     grant = peer_pb2.Grant.FromString(spawn(Exporting, "auto", "host").grant())
     grant.nixl.reach.rdma = False
-    assert is_one_sided(grant.nixl.reach)
+    assert is_one_sided(grant.nixl.reach, on_device=False) and not is_one_sided(grant.nixl.reach, on_device=True)
     grant.nixl.reach.MergeFrom(peer_pb2.Reach(**elsewhere))
     with contextlib.closing(Reading(grant.SerializeToString(), "auto", "host").link) as link:
         assert link.transport == "tcp"
@@ -275,14 +282,16 @@ def test_a_source_never_offers_ucx_tcp_unless_forced(spawn, monkeypatch, ucx):
         Reading(grant, "nixl", "host").read()
 
 
-def test_ucx_transport_lists_lose_only_tcp():
+def test_ucx_transport_lists_lose_only_what_is_unwanted():
     cases = {"all": "^tcp", "^sm": "^sm,tcp", "rc,tcp,cuda_copy": "rc,cuda_copy", "^tcp": "^tcp", "tcp": "self"}
-    assert {given: without_tcp(given) for given in cases} == cases
+    assert {given: without(given, ["tcp"]) for given in cases} == cases
+    for_gpus = {"": "^tcp,cuda_ipc", "rc,cuda": "rc,cuda_copy,gdr_copy", "rc,cuda_ipc": "rc"}
+    assert {given: without(given, ["tcp", "cuda_ipc"]) for given in for_gpus} == for_gpus
 
 
 def test_a_back_end_that_cannot_start_is_an_error_only_when_forced():
     """LIBFABRIC needs EFA, which test hosts lack."""
     weights = as_weights(random_weights(1), "host")
-    assert nixl_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC")) == []
+    assert one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC")) == []
     with pytest.raises(TransportError, match="LIBFABRIC"):
-        nixl_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC", transport="nixl"))
+        one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC", transport="nixl"))

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import io
 import mmap
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from modelexpress.errors import SourceError, WeightsError
+from modelexpress.weights.channels import Channels
 from modelexpress.weights.discover import discover
 from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
@@ -24,11 +26,10 @@ def transfer(source, target):
     manifest = Manifest.from_wire(source.take_manifest().to_wire())
     assert source.layout.digest == target.layout.digest, target.layout.first_difference(source.layout)
     writes = target.scalar_writes(manifest)
-    outgoing, incoming = source.access(staged=True), target.access(staged=True)
-    for piece in range(len(source.pieces)):
-        with incoming(piece).incoming(piece) as buffers:
-            for to, data in zip(buffers, outgoing(piece).outgoing(piece), strict=True):
-                to[:] = data
+    wire, pieces = io.BytesIO(), range(len(source.pieces))
+    Channels(source).send(pieces, wire.writelines)
+    wire.seek(0)
+    list(Channels(target).receive(pieces, lambda buffers: [wire.readinto(buffer) for buffer in buffers]))
     for write in writes:
         write()
     assert target.changed_since(manifest) == ""

@@ -117,7 +117,7 @@ def test_a_transport_that_reports_done_but_wrote_nothing_is_caught(registry, new
     for identity, seed in [(a, 1), (b, 2)]:
         target.load(identity, rank=0, weights=weights)
         assert same(weights, random_weights(seed))
-    monkeypatch.setattr(link, "read", lambda self, lane, pieces, access: iter(pieces))
+    monkeypatch.setattr(link, "read", lambda self, lane, pieces: (yield pieces))
     report = target.load(a, rank=0, weights=weights, fallback=lambda: fill(weights, 1))
     assert "failed its digest check" in report.reason and same(weights, random_weights(1))
 

@@ -1,12 +1,13 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and the registry stay light."""
 
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from modelexpress.errors import ModelExpressError
+from modelexpress.errors import ModelExpressError, SettingsError
 from modelexpress.settings import DEFAULT_REGISTRY_PORT
 from modelexpress.text import plain
 
@@ -107,6 +108,29 @@ def doctor(as_json: _Json = False) -> None:
     from modelexpress.cli.doctor import run
 
     raise typer.Exit(0 if run(as_json) else 1)
+
+
+@app.command()
+def selftest(
+    listen: Annotated[bool, typer.Option("--listen", help="Wait for one test from another host.")] = False,
+    source: Annotated[str | None, typer.Option("--from", metavar="HOST", help="Pull from a host that listens.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For --listen and --from.")] = 8002,
+    gigabytes: Annotated[
+        float | None, typer.Option(min=0.01, max=128, help="The weights' size.", show_default="1, or 4 on a GPU")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Prove this host's memory kinds and transports, and measure them. Needs no engine, registry or model."""
+    if listen and (source or gigabytes or as_json):
+        raise SettingsError("--listen takes only --port. Give the other options on the other host, with --from.")
+    if not importlib.util.find_spec("torch"):
+        raise SettingsError('the self-test needs torch. Run it where the engine runs, or: pip install ".[nixl]"')
+    from modelexpress.cli import selftest
+
+    if listen:
+        selftest.listen(port)
+    elif not selftest.run(source, port, gigabytes, as_json):
+        raise typer.Exit(1)
 
 
 def main() -> None:

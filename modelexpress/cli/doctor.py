@@ -39,6 +39,7 @@ def run(as_json: bool) -> bool:
         print(json.dumps({"ready": ready, "checks": [check._asdict() for check in checks]}, indent=2))
     else:
         print("\n".join(table([(check.status, check.name, check.detail) for check in checks])))
+        print("To move real bytes over each transport and measure them, run: modelexpress selftest")
     return ready
 
 
@@ -126,17 +127,17 @@ def _nixl(settings: Settings) -> Check:
 
 
 def probe_nixl() -> None:
-    from modelexpress.transport.agent import Agent
-    from modelexpress.weights.weights import Weights
+    from modelexpress.device.accelerator import HOST
+    from modelexpress.transport.agent import Agent, backend_name
 
     settings = Settings()
     try:
-        agent = Agent(Weights({}, {}), settings, serving=False)
+        agent = Agent(settings, HOST, serving=False)
     except ModelExpressError as error:
         sys.exit(str(error))
     plugins = ", ".join(sorted(agent.native.getAvailPlugins()))
     agent.close()
-    print(f"{importlib.metadata.version('nixl')}; {settings.nixl_backend} starts; back ends: {plugins}")
+    print(f"{importlib.metadata.version('nixl')}; {backend_name(settings)} starts; back ends: {plugins}")
 
 
 def _may_lock_any() -> bool:

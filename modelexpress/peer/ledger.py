@@ -2,13 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from modelexpress.errors import SourceError
 from modelexpress.peer import metrics
 from modelexpress.swarm.planner import Planner
 from modelexpress.weights.manifest import Manifest
-from modelexpress.weights.memory import Access
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -30,6 +29,8 @@ class Ledger:
         self._left = threading.Condition(self._lock)
         self._joined: dict[str, range | None] = {}  # With the pieces of each that holds only a part.
         self._announce: Callable[[int], None] = lambda have: None
+        self._first_asked_at = 0.0
+        self.seconds = 0.0  # From the first request to the latest verified piece.
         self.ended = threading.Event()
         if self._planner.complete:
             self.ended.set()
@@ -57,6 +58,10 @@ class Ledger:
         with self._lock:
             return self._planner.trickling(time.monotonic(), patience)
 
+    def holding_up_the_end(self, patience: float) -> list[str]:
+        with self._lock:
+            return self._planner.holding_up_the_end(time.monotonic(), patience)
+
     def announce_to(self, announce: Callable[[int], None]) -> None:
         with self._lock:
             self._announce = announce
@@ -81,6 +86,7 @@ class Ledger:
         with self._lock:
             while work := self._work.get(name):
                 if batch := self._planner.take(name, time.monotonic()):
+                    self._first_asked_at = self._first_asked_at or time.monotonic()
                     work.notify()  # There may be room for another lane.
                     return batch
                 if (part := self._joined[name]) and not self._planner.lacks(part):
@@ -88,17 +94,20 @@ class Ledger:
                 work.wait(_RECHECK_SECONDS)
             return []
 
-    def verify(self, name: str, transport: str, piece: int, access: Access) -> None:
-        if (digest := access.digest(piece)) != self._manifest[piece]:
-            metrics.DIGEST_FAILURES.inc()
-            raise SourceError(f"piece {piece} failed its digest check, in {self._weights.names_in(piece)}")
-        metrics.PULLED[transport].inc(self._weights.pieces.size[piece])
+    def verify(self, name: str, transport: str, pieces: Sequence[int]) -> None:
+        found = dict(zip(pieces, self._weights.digests(pieces), strict=True))
+        good = [piece for piece in pieces if found[piece] == self._manifest[piece]]
+        metrics.PULLED[transport].inc(sum(self._weights.pieces.size[piece] for piece in good))
         with self._lock:
-            self._receipts[piece] = digest, name, transport
-            self._planner.verified(name, piece, time.monotonic())
+            self._receipts |= {piece: (found[piece], name, transport) for piece in good}
+            self._planner.verified(name, good, now := time.monotonic())
+            self.seconds = now - self._first_asked_at
             self._announce(self._planner.have)
             if self._planner.complete:
                 self.ended.set()
+        if bad := sorted(found.keys() - good):
+            metrics.DIGEST_FAILURES.inc(len(bad))
+            raise SourceError(f"piece {bad[0]} failed its digest check, in {self._weights.names_in(bad[0])}")
 
     def stop(self, name: str) -> None:
         with self._lock:

@@ -50,7 +50,7 @@ class Load:
         self._weights: Weights | None = None
         self._manifest: Manifest | None = None  # Set once all its pieces are in place.
         self._receipts: Receipts = {}
-        self._started = self._storage_started = self._pull_seconds = 0.0
+        self._started = self._storage_started = self._pull_seconds = self._transfer_seconds = 0.0
         self._reason: str | None = None  # For reading storage.
         self._kind = "none"
         self._claim: Turn | None = None
@@ -111,6 +111,7 @@ class Load:
             origin="peer" if reason is None else "storage",
             reason=summary.reason,
             seconds=time.monotonic() - started,
+            transfer_seconds=self._transfer_seconds,
             bytes_by_source=dict(by_source),
             transport=summary.transport,
         )
@@ -206,6 +207,7 @@ class Load:
             known = [source for source in sources if source.manifest.id == manifest_id]
             pull = Pull(shard, known, self._receipts, named.finder.failures, node.registry, node.settings)
             complete, self.share = pull.run()
+            self._transfer_seconds += pull.transfer_seconds
             self._manifest = first.manifest if complete else None
         self._pull_seconds += time.monotonic() - started
         if not self._manifest:

@@ -16,7 +16,7 @@ _SECONDS = Histogram(
 )
 _RATE = Gauge("mx_load_bytes_per_second", "The rate of the last pull or storage read.", ["origin"], registry=_ALL)
 _PULLED = Counter("mx_pulled_bytes", "Verified bytes from peers, as they arrive.", ["transport"], registry=_ALL)
-PULLED = {transport: _PULLED.labels(transport) for transport in ("nixl", "tcp")}
+PULLED = {transport: _PULLED.labels(transport) for transport in ("ipc", "nixl", "tcp")}
 FAILOVERS = Counter("mx_failovers", "Upstreams that failed during a pull.", registry=_ALL)
 DIGEST_FAILURES = Counter("mx_digest_failures", "Pieces that failed their digest check.", registry=_ALL)
 LEASES = Gauge("mx_leases", "Readers that hold a lease now.", registry=_ALL)

@@ -9,7 +9,7 @@ from modelexpress.peer import metrics
 from modelexpress.peer.share import Shard, Share
 from modelexpress.registry.client import Connection
 from modelexpress.settings import Address, Settings
-from modelexpress.transport.choice import warm_up
+from modelexpress.transport.agent import close_spares, start_spares
 from modelexpress.wire import peer_pb2
 
 # For one attempt. It leaves time for a second, which may reach another registry replica.
@@ -25,7 +25,7 @@ class Node:
         self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
         self.shares: list[Share] = []
         self._lock = threading.Lock()
-        warm_up(settings)
+        start_spares(settings)
         # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
@@ -36,6 +36,7 @@ class Node:
         with self._lock:
             self.shares = [*self.shares, share]
         share.publish(summary)
+        close_spares(self.settings)
 
     def drop(self, share: Share) -> None:
         share.withdraw()
@@ -45,6 +46,7 @@ class Node:
     def _close(self) -> None:
         for share in self.shares:
             self.drop(share)
+        close_spares(self.settings)
         self.registry.close()
 
 

@@ -31,6 +31,9 @@ _LAST_HOPE_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
 # A dead reader holds its slots at its upstreams for this long. A live one calls twice a second.
 _KEEP_PULLING_SECONDS = 2.5
+_WATCH_SECONDS = 0.05
+# How long a silent upstream may hold the last pieces. It is above TCP's shortest time to send a lost packet again.
+_LAST_PIECES_SECONDS = 0.4
 
 
 class Pull:
@@ -59,6 +62,7 @@ class Pull:
         self._upstreams: dict[str, Upstream] = {}
         self._unreported: list[str] = []
         self._resting: set[str] = set()  # Not to be assigned in the next call.
+        self._overtaken: set[str] = set()
         self._has_relays = False
         self.busy: set[str] = set()  # Those that have had too many readers to take us.
         self._endpoint = ""
@@ -67,18 +71,42 @@ class Pull:
 
     def run(self) -> tuple[bool, Share | None]:
         """Whether every piece is in place, and if so the share that has been relaying them."""
-        self._shard.weights.synchronize()
+        self._shard.weights.prepare_to_fill()
         relay = DaemonExecutor().submit(self._open_relay)
         steering = DaemonExecutor().submit(self._steer, relay)
         try:
-            if not self._ledger.ended.wait(limit := self._settings.transfer_timeout):
-                raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={limit:g} s", kind="timeout")
+            self._watch()
             if self._error and not self._ledger.complete:
                 raise self._error
         except BaseException:
             self._close(relay, steering, keep=False)
             raise
         return self._close(relay, steering, keep=True)
+
+    @property
+    def transfer_seconds(self) -> float:
+        return self._ledger.seconds
+
+    def _watch(self) -> None:
+        """Drops upstreams that hold the pull up, until it ends."""
+        started, limit, stall = time.monotonic(), self._settings.transfer_timeout, self._settings.stall_timeout
+        while not self._ledger.ended.wait(min(_WATCH_SECONDS, limit)):
+            if time.monotonic() - started > limit:
+                raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={limit:g} s", kind="timeout")
+            undisturbed = self._dialer.delays.seconds_since_last()
+            with self._lock:
+                trickling = self._ledger.trickling(stall) if undisturbed > stall else []
+                for name in (self._upstreams.keys() & trickling) - self._failures.keys():
+                    self._upstreams[name].stop()
+                    self._fail(name, f"it sent no whole piece for {stall:g} s")
+                late = (
+                    self._ledger.holding_up_the_end(_LAST_PIECES_SECONDS) if undisturbed > _LAST_PIECES_SECONDS else []
+                )
+                # Each is passed over only once, or two slow upstreams could take a piece from each other for ever.
+                for name in (self._upstreams.keys() & late) - self._overtaken:
+                    self._upstreams[name].stop()
+                    self._overtaken.add(name)
+                    self._resting.add(name)
 
     def _close(self, relay: Future[Share | None], steering: Future[None], keep: bool) -> tuple[bool, Share | None]:
         with self._lock:
@@ -89,6 +117,7 @@ class Pull:
         # An upstream that is still connecting is not waited for: it will be given no piece.
         self._ledger.wait_until_fenced()
         self._dialer.close()
+        self._shard.weights.free_scratch()
         share, complete = relay.result(), keep and self._ledger.complete
         if share and not complete:
             share.withdraw()
@@ -120,7 +149,7 @@ class Pull:
                 now = time.monotonic()
                 if not self._ledger.is_starved():
                     fed_at = now
-                elif now - fed_at >= patience:
+                elif min(now - fed_at, self._dialer.delays.seconds_since_last()) >= patience:
                     return
                 self._wake.wait(sync_delay(now - started))
                 self._wake.clear()
@@ -140,9 +169,6 @@ class Pull:
             ):
                 self._upstreams[weakest].stop()
                 self._resting.add(weakest)
-            for name in self._upstreams.keys() & self._ledger.trickling(self._settings.stall_timeout):
-                self._upstreams[name].stop()
-                self._fail(name, f"it sent no whole piece for {self._settings.stall_timeout:g} s")
         try:
             answer = self._sync(swarm_pb2.SyncRequest.PULLING)
         except RegistryError:

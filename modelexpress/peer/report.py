@@ -16,6 +16,7 @@ class LoadReport:
     origin: Literal["peer", "storage"]
     reason: str = ""  # Why storage was read.
     seconds: float
+    transfer_seconds: float = 0  # From the first request for a piece until the last one was verified.
     bytes_by_source: Mapping[str, int] = field(default_factory=dict)  # By the source's worker id.
     transport: str = ""
 

@@ -21,7 +21,7 @@ from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.agent import Agent
-from modelexpress.transport.choice import nixl_exporters
+from modelexpress.transport.choice import one_sided_exporters
 from modelexpress.transport.reach import host_label
 from modelexpress.transport.tcp import TcpExporter
 from modelexpress.weights.manifest import Manifest
@@ -131,7 +131,7 @@ class _Offer:
         )
         with contextlib.ExitStack() as stack:
             self._tcp = TcpExporter(shard.weights, settings)
-            exporters = [self._tcp, *nixl_exporters(shard.weights, settings, agent)]
+            exporters = [self._tcp, *one_sided_exporters(shard.weights, settings, agent)]
             for exporter in exporters:
                 stack.callback(exporter.close)
             layout = shard.weights.layout
@@ -176,7 +176,7 @@ class _Offer:
             status=p2p_pb2.SOURCE_STATUS_READY,
             updated_at=int(time.time() * 1000),
             worker_grpc_endpoint=member.endpoint,
-            accelerator="cuda" if any(device.type == "cuda" for device in shard.weights.spans.devices) else "cpu",
+            accelerator=shard.weights.device.type,
             topology={**member.place, **{name: note for name, note in notes.items() if note}},
         )
         identity = to_wire(shard.identity)

@@ -32,17 +32,25 @@ class Upstream:
         self._wake.put(None)
 
     def _run(self) -> None:
-        """A dropped connection gets a second try. So does NIXL under `auto`: two NICs need not share a fabric."""
-        try:
-            self._read(avoid_nixl=False)
-        except SourceError as first:
-            has_other_path = self._transport == "nixl" and self._dialer.settings.transport == "auto"
-            if self._stopping or not (has_other_path or isinstance(first, ConnectionLostError)):
-                raise
-            log.debug("trying %s again: %s", self._worker, first)
-            self._read(avoid_nixl=has_other_path)
+        """A dropped connection gets a second try. Under `auto`, so does each further transport, down to TCP."""
+        failed: dict[str, str] = {}
+        may_reconnect = True
+        while True:
+            self._transport = ""
+            try:
+                return self._read(failed)
+            except SourceError as error:
+                if self._stopping:
+                    raise
+                if self._transport in ("ipc", "nixl") and self._dialer.settings.transport == "auto":
+                    failed[self._transport] = str(error)
+                elif isinstance(error, ConnectionLostError) and may_reconnect:
+                    may_reconnect = False
+                else:
+                    raise
+                log.debug("trying %s again: %s", self._worker, error)
 
-    def _read(self, avoid_nixl: bool) -> None:
+    def _read(self, failed: dict[str, str]) -> None:
         # Its own queue, so that the threads of a first try cannot end the second.
         self._wake = queue.SimpleQueue()
         wake = self._wake
@@ -55,7 +63,7 @@ class Upstream:
             return future
 
         with self._worker.lease() as (grant, news), contextlib.ExitStack() as fence:
-            link = self._dialer.connect(self._worker.address.host, grant, self.part, avoid_nixl=avoid_nixl)
+            link = self._dialer.connect(self._worker.address.host, grant, self.part, failed)
             self._transport = link.transport
             self._ledger.join(self._name, link.lanes, self.part)
             lanes: list[Future[None]] = []
@@ -78,7 +86,6 @@ class Upstream:
         ledger = self._ledger
         # A lane that starts after the pull has ended gets no batch, and so touches no device.
         while batch := ledger.next_batch(self._name):
-            self._dialer.weights.use_device()
-            with self._dialer.pool(link).borrow() as access:
-                for piece in link.read(lane, batch, access):
-                    ledger.verify(self._name, link.transport, piece, access(piece))
+            with contextlib.closing(link.read(lane, batch)) as landed:
+                for pieces in landed:
+                    ledger.verify(self._name, link.transport, pieces)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from modelexpress.device.xxh3 import DIGEST_BYTES
 from modelexpress.errors import LoadError, RefitError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.ledger import Receipts
@@ -19,7 +20,6 @@ from modelexpress.refit.boxes import Box
 from modelexpress.refit.catalog import Catalog
 from modelexpress.refit.names import Stamp
 from modelexpress.refit.packing import Cut
-from modelexpress.weights.digest import DIGEST_BYTES
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.memory import host_buffer
 from modelexpress.weights.weights import Weights
@@ -87,10 +87,8 @@ class Stage:
                     likely.update(parts.pieces[rank])
         delta_bytes = received.total()
         # Whatever a delta has left wrong is pulled like any other piece.
-        access = parts.weights.access()
-        in_place = {
-            piece: (manifest[piece], "", "") for piece in likely if access(piece).digest(piece) == manifest[piece]
-        }
+        found = zip(likely, parts.weights.digests(list(likely)), strict=True)
+        in_place = {piece: (digest, "", "") for piece, digest in found if digest == manifest[piece]}
         self._fill(stamp, parts, manifest, wholes, in_place, received)
         self._held = manifest
         return received, delta_bytes

@@ -106,14 +106,14 @@ class _Keeper:
 
 
 @contextlib.contextmanager
-def embedded(settings: Settings) -> Iterator[Address]:
-    """A registry on a free loopback port, in a thread of this process."""
+def embedded(settings: Settings, host: str = "127.0.0.1") -> Iterator[Address]:
+    """A registry on a free port, in a thread of this process."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="mx-registry", daemon=True)
     thread.start()
     stack = contextlib.AsyncExitStack()
     try:
-        start = stack.enter_async_context(serving(Address("127.0.0.1", 0), MemoryStore(), settings))
+        start = stack.enter_async_context(serving(Address(host, 0), MemoryStore(), settings))
         yield asyncio.run_coroutine_threadsafe(start, loop).result()
     finally:
         asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()

@@ -2,6 +2,7 @@
 
 import random
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -11,6 +12,8 @@ _WINDOW_SECONDS = 0.01
 # The most that may be in flight, as a part of all pieces. Among relays it is small, because a piece
 # cannot travel on until it has arrived, and that wait is paid at every hop.
 _MOST_IN_FLIGHT_ALONE, _MOST_IN_FLIGHT_AMONG_RELAYS = 1 / 128, 1 / 512
+# A source's only reader has no neighbours to wait for it, and larger batches cost less for each byte.
+_MOST_IN_FLIGHT_AS_ONLY_READER = 1 / 16
 _MEMORY = 0.9  # How much of a rate's history survives each piece.
 _PACE_SLACK_SECONDS = 0.1
 _FAIR_TRIAL = 8  # The pieces that upstreams must average before one is judged.
@@ -87,7 +90,8 @@ class Planner:
                 at_relays |= other.has if other.has != other.full else 0
                 at_faster |= other.has if other.rate > 2 * up.rate else 0
 
-        most = self.count * (_MOST_IN_FLIGHT_AMONG_RELAYS if among_relays else _MOST_IN_FLIGHT_ALONE)
+        alone = _MOST_IN_FLIGHT_AS_ONLY_READER if up.seats == 1 else _MOST_IN_FLIGHT_ALONE
+        most = self.count * (_MOST_IN_FLIGHT_AMONG_RELAYS if among_relays else alone)
         share = up.rate / total_rate if up.rate else 0
         window = int(min(min(up.rate, up.pace or up.rate) * _WINDOW_SECONDS, most * share) + 1.5)
         room = min(window - up.in_flight.bit_count(), -(-window // up.lanes))
@@ -131,23 +135,37 @@ class Planner:
             up.not_before = max(up.not_before, now - _PACE_SLACK_SECONDS) + len(pieces) / up.pace
         return pieces
 
-    def verified(self, name: str, piece: int, now: float) -> None:
-        up, bit = self._upstreams[name], 1 << piece
-        self.have |= bit
-        up.in_flight ^= bit
-        up.delivered += 1
-        up.recent_pieces = up.recent_pieces * _MEMORY + 1
-        up.recent_seconds = up.recent_seconds * _MEMORY + now - up.busy_since
+    def verified(self, name: str, pieces: Sequence[int], now: float) -> None:
+        if not pieces:
+            return
+        up, arrived, kept = self._upstreams[name], sum(1 << piece for piece in pieces), _MEMORY ** len(pieces)
+        self.have |= arrived
+        up.in_flight ^= arrived
+        up.delivered += len(pieces)
+        up.recent_pieces = up.recent_pieces * kept + len(pieces)
+        up.recent_seconds = up.recent_seconds * kept + now - up.busy_since
         up.busy_since, up.rate = now, up.recent_pieces / max(up.recent_seconds, 1e-9)
 
     def trickling(self, now: float, patience: float) -> list[str]:
         """Upstreams that have long held pieces which much faster ones could send. A trickle is not a stall."""
+        return self._overtaken(now, patience, lambda other, waited: other.rate * waited > _FAIR_TRIAL)
+
+    def holding_up_the_end(self, now: float, patience: float) -> list[str]:
+        """Upstreams that have held pieces for a while, which others that have nothing left to do could send."""
+
+        def is_ready(other: _Upstream, waited: float) -> bool:
+            is_idle = not other.in_flight and not other.has & self._unclaimed
+            return is_idle and (not other.rate or other.rate * waited > 2)
+
+        return self._overtaken(now, patience, is_ready)
+
+    def _overtaken(self, now: float, patience: float, can_take_over: Callable[[_Upstream, float], bool]) -> list[str]:
         names = []
         for name, up in self._upstreams.items():
             if up.in_flight and (waited := now - up.busy_since) > patience:
                 stuck = up.in_flight
                 for other in self._upstreams.values():
-                    if other is not up and other.rate * waited > _FAIR_TRIAL:
+                    if other is not up and can_take_over(other, waited):
                         stuck &= ~other.has
                 names += [] if stuck else [name]
         return names

@@ -1,20 +1,22 @@
-"""Picks transports by MX_TRANSPORT."""
+"""Picks transports by MX_TRANSPORT and by what will really work, and says when it falls back."""
 
-import contextlib
 import logging
 import threading
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from modelexpress.device.accelerator import HOST
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.settings import Settings
-from modelexpress.transport.agent import Agent
+from modelexpress.text import plain
+from modelexpress.transport.agent import Agent, agent_for
 from modelexpress.transport.contract import Exporter, Link
+from modelexpress.transport.delays import OwnDelays
+from modelexpress.transport.ipc import IpcExporter, IpcLink, gpu_region
 from modelexpress.transport.nixl import NixlExporter, NixlLink, NixlReader
-from modelexpress.transport.reach import is_one_sided
+from modelexpress.transport.reach import has_rdma, host_label, is_one_sided
 from modelexpress.transport.tcp import TcpLink
-from modelexpress.weights.pool import AccessPool
+from modelexpress.weights.channels import ChannelPool
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -25,35 +27,39 @@ T = TypeVar("T")
 _told: set[str] = set()
 
 
-@cache
-def warm_up(settings: Settings) -> None:
-    """Makes a process's first NIXL agent before any thread of ours runs. UCX then patches the C library's memory
-    calls, which can crash a thread that is inside one."""
-    if settings.transport != "tcp":
-        with contextlib.suppress(TransportError):
-            Agent(Weights({}, {}), settings, serving=False).close()
-
-
-def nixl_exporters(weights: Weights, settings: Settings, agent: Agent | None = None) -> list[Exporter]:
+def one_sided_exporters(weights: Weights, settings: Settings, agent: Agent | None = None) -> list[Exporter]:
     """What a source offers besides TCP, which it always offers."""
-    exporter = _if_usable(lambda: NixlExporter(weights, settings, agent), settings)
-    return [exporter] if exporter else []
+
+    def nixl() -> Exporter:
+        if settings.transport == "auto" and weights.device != HOST and not has_rdma():
+            raise TransportError("this host has no RDMA port")
+        return NixlExporter(weights, settings, agent)
+
+    exporters = [_if_usable("NIXL", nixl, settings)]
+    if settings.transport == "auto" and gpu_region(weights) is not None:
+        exporters.append(_if_usable("IPC", lambda: IpcExporter(weights), settings))
+    return [exporter for exporter in exporters if exporter]
 
 
 def serving_agent(settings: Settings) -> Agent | None:
     """For a process with many small shares, since an agent for each would be slow and large."""
-    return _if_usable(lambda: Agent(Weights({}, {}), settings, serving=True), settings)
+    return _if_usable("NIXL", lambda: agent_for(Weights({}, {}), settings, serving=True), settings)
 
 
-def _if_usable(start: Callable[[], T], settings: Settings) -> T | None:
+def _if_usable(name: str, start: Callable[[], T], settings: Settings) -> T | None:
     try:
         return None if settings.transport == "tcp" else start()
     except TransportError as error:
         if settings.transport == "nixl":
             raise
-        log.log(logging.DEBUG if str(error) in _told else logging.INFO, "offering TCP only: %s", error)
-        _told.add(str(error))
+        _tell_once(f"not offering {name}: {error}")
         return None
+
+
+def _tell_once(line: str) -> None:
+    if line not in _told:
+        _told.add(line)
+        log.info("%s", line)
 
 
 class Dialer:
@@ -61,33 +67,65 @@ class Dialer:
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
         self.weights, self.settings = weights, settings
-        self._nixl = NixlReader(weights, settings)
+        self.delays = OwnDelays()
+        self._nixl = NixlReader(weights, settings, self.delays)
         self._lock = threading.Lock()
-        self._pools: dict[bool, AccessPool] = {}
+        self._channels: ChannelPool | None = None
         self._quiet = False
 
-    def connect(self, host: str, grant: peer_pb2.Grant, part: int | None = None, *, avoid_nixl: bool = False) -> Link:
-        """`part` is the one span of ours that the source holds, if it does not hold all."""
-        offered, transport = grant.HasField("nixl"), self.settings.transport
-        if transport == "nixl":
-            if not offered:
+    def connect(
+        self, host: str, grant: peer_pb2.Grant, part: int | None = None, failed: Mapping[str, str] | None = None
+    ) -> Link:
+        """`part` is the one span of ours that the source holds, if it does not hold all. `failed` names the
+        transports that have already failed against this source, and why."""
+        if self.settings.transport == "nixl":
+            if not grant.HasField("nixl"):
                 raise SourceError("it does not offer NIXL, and MX_TRANSPORT is nixl")
             return NixlLink(self._nixl, grant.nixl, part)
-        if transport == "auto" and offered and not avoid_nixl and is_one_sided(grant.nixl.reach):
-            try:
-                return NixlLink(self._nixl, grant.nixl, part)
-            except (SourceError, TransportError) as error:
-                log.log(logging.DEBUG if self._quiet else logging.WARNING, "using TCP: %s", error)
-                self._quiet = True
-        return TcpLink(host, grant.tcp, self.settings, 0 if part is None else self.weights.pieces.parts[part].start)
+        if self.settings.transport == "tcp":
+            return self._tcp(host, grant, part)
 
-    def pool(self, link: Link) -> AccessPool:
+        failed, link = dict(failed or {}), None
+        for transport in self._one_sided(grant):
+            if not link and transport not in failed:
+                try:
+                    link = (
+                        self._ipc(host, grant, part) if transport == "ipc" else NixlLink(self._nixl, grant.nixl, part)
+                    )
+                except (SourceError, TransportError) as error:
+                    failed[transport] = str(error)
+        link = link or self._tcp(host, grant, part)
+        if failed and not self._quiet:
+            self._quiet = True
+            reasons = "; ".join(f"{name} failed: {plain(why)}" for name, why in failed.items())
+            log.warning("pulling from %s over %s, because %s", host, link.transport, reasons)
+        elif not failed and link.transport == "tcp":
+            why = "both sides need RDMA" if grant.HasField("nixl") else "the source offers no NIXL"
+            _tell_once(f"pulling over TCP, because the source's memory cannot be read directly: {why}")
+        return link
+
+    def _one_sided(self, grant: peer_pb2.Grant) -> list[str]:
+        """The best comes first."""
+        names = []
+        if grant.ipc.host == host_label() and gpu_region(self.weights) is not None:
+            names.append("ipc")
+        if grant.HasField("nixl") and is_one_sided(grant.nixl.reach, on_device=self.weights.device != HOST):
+            names.append("nixl")
+        return names
+
+    def _ipc(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
+        return IpcLink(self.weights, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part))
+
+    def _tcp(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
         with self._lock:
-            if link.staged not in self._pools:
-                self._pools[link.staged] = AccessPool(self.weights, staged=link.staged)
-            return self._pools[link.staged]
+            if not self._channels:
+                with self.delays.setting_up():
+                    self._channels = ChannelPool(self.weights)
+            channels = self._channels
+        first = 0 if part is None else self.weights.pieces.parts[part].start
+        return TcpLink(host, grant.tcp, self.settings, channels, first)
 
     def close(self) -> None:
         self._quiet = True
         self._nixl.close()
-        self._pools = {}
+        self._channels = None

@@ -1,10 +1,9 @@
 """What every transport provides. tests/test_transport.py holds each of them to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from modelexpress.weights.memory import Access
 from modelexpress.wire import peer_pb2
 
 
@@ -23,10 +22,12 @@ class Link(Protocol):
 
     transport: str
     lanes: int
-    staged: bool  # Whether device bytes pass through host buffers.
 
-    def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
-        """Yields each piece once it is in place, unverified. Raises SourceError if the source fails or stalls."""
+    def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
+        """Yields the pieces as they come to be in place, unverified, in groups that are best digested together.
+
+        Raises SourceError if the source fails or stalls.
+        """
 
     def abort(self) -> None:
         """Makes reads fail promptly. Safe from any thread."""

@@ -31,6 +31,10 @@ def active_ports(root: Path = Path("/")) -> list[Port]:
     return ports
 
 
+def has_efa(root: Path = Path("/")) -> bool:
+    return any((port.device / "driver").resolve().name == "efa" for port in active_ports(root))
+
+
 def pinned_port(pin: str, gpu_address: str, root: Path = Path("/")) -> str:
     """`pin` is "auto", or a port for each of the host's GPUs in PCI order. Empty if there is none to choose.
 

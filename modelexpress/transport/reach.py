@@ -19,9 +19,11 @@ def own_reach() -> peer_pb2.Reach:
     )
 
 
-def is_one_sided(source: peer_pb2.Reach) -> bool:
-    """Processes that can read each other's host memory can also map each other's GPU memory, over NVLink."""
-    return (source.rdma and has_rdma()) or (bool(source.machine) and source.machine == _machine() and _peek(source))
+def is_one_sided(source: peer_pb2.Reach, *, on_device: bool) -> bool:
+    """Without RDMA, NIXL can still read the host memory of a process that this one may look into."""
+    if source.rdma and has_rdma():
+        return True
+    return not on_device and bool(source.machine) and source.machine == _machine() and _peek(source)
 
 
 def has_rdma() -> bool:

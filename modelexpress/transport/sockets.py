@@ -2,16 +2,20 @@
 
 import contextlib
 import errno
+import functools
 import socket
 import ssl
 import struct
-import time
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from modelexpress.access.tls import PEER_NAME
 
+T = TypeVar("T")
+
 _IOV_MAX = 1024
 _TICK_SECONDS = 0.25
+_UNSENT_BYTES = 256 << 10
 _TICK = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
 
 
@@ -35,10 +39,20 @@ def prepare(sock: socket.socket, stall: float) -> None:
         sock.do_handshake()
         sock.settimeout(_TICK_SECONDS)
         return
+    _limit_buffers(sock)
     # Blocking calls with a kernel timeout move a whole piece in one call; Python's timeouts would poll.
     sock.settimeout(None)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
+
+
+def _limit_buffers(sock: socket.socket) -> None:
+    """Bytes that wait long in the kernel fall out of the processor's cache. Between hosts only the unsent ones are
+    limited, since those in flight must fill the link."""
+    if sock.getsockname()[0] == sock.getpeername()[0]:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNSENT_BYTES)
+    with contextlib.suppress(OSError):  # Sandboxes such as gVisor lack this option.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def shut(sockets: Sequence[socket.socket]) -> None:
@@ -51,16 +65,19 @@ def shut(sockets: Sequence[socket.socket]) -> None:
 
 def send(sock: socket.socket, buffers: list[memoryview], stall: float) -> None:
     if isinstance(sock, ssl.SSLSocket):
-        _move(lambda part: sock.write(part[0]), buffers, stall, 1)
+        # Without the cork, each record would travel as a packet of its own.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        _move_records(sock.write, buffers, stall)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
     else:
-        _move(lambda part: sock.sendmsg(part, (), socket.MSG_NOSIGNAL), buffers, stall, _IOV_MAX)
+        _move(lambda part: sock.sendmsg(part, (), socket.MSG_NOSIGNAL), buffers, stall)
 
 
 def fill(sock: socket.socket, buffers: list[memoryview], stall: float) -> None:
     if isinstance(sock, ssl.SSLSocket):
-        _move(lambda part: sock.recv_into(part[0]), buffers, stall, 1)
+        _move_records(functools.partial(sock.read, 0), buffers, stall)
     else:
-        _move(lambda part: sock.recvmsg_into(part, 0, socket.MSG_WAITALL)[0], buffers, stall, _IOV_MAX)
+        _move(lambda part: sock.recvmsg_into(part, 0, socket.MSG_WAITALL)[0], buffers, stall)
 
 
 def receive(sock: socket.socket, size: int, stall: float) -> bytes:
@@ -69,21 +86,11 @@ def receive(sock: socket.socket, size: int, stall: float) -> bytes:
     return bytes(buffer)
 
 
-def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], stall: float, at_once: int) -> None:
+def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], stall: float) -> None:
     """Repeats a scatter or gather call until all of `buffers` has moved. Consumes the list."""
-    at, moved_at = 0, time.monotonic()
+    at = 0
     while at < len(buffers):
-        try:
-            moved = call(part := buffers[at : at + at_once])
-        except (BlockingIOError, TimeoutError) as error:
-            if error.errno == errno.ETIMEDOUT:  # The kernel has given up on the connection.
-                raise
-            if time.monotonic() - moved_at > stall:
-                raise TimeoutError(f"no data moved for {stall:g} s") from None
-            continue
-        if not moved:
-            raise ConnectionError("the connection was closed")
-        moved_at = time.monotonic()
+        moved = _patiently(call, part := buffers[at : at + _IOV_MAX], stall)
         if moved == sum(map(len, part)):
             at, moved = at + len(part), 0
         while moved and moved >= len(buffers[at]):
@@ -91,3 +98,26 @@ def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], st
             at += 1
         if moved:
             buffers[at] = buffers[at][moved:]
+
+
+def _move_records(call: Callable[[memoryview], Any], buffers: list[memoryview], stall: float) -> None:
+    """A TLS call moves only 16 KiB, so this loop does as little as it can."""
+    for rest in buffers:
+        while rest:
+            rest = rest[_patiently(call, rest, stall) :]
+
+
+def _patiently(call: Callable[[T], int], argument: T, stall: float) -> int:
+    """Silence is counted in the call's own timeouts, so a pause of this process is not held against the other."""
+    silence = 0.0
+    while True:
+        try:
+            if moved := call(argument):
+                return moved
+            raise ConnectionError("the connection was closed")
+        except (BlockingIOError, TimeoutError) as error:
+            if error.errno == errno.ETIMEDOUT:  # The kernel has given up on the connection.
+                raise
+            silence += _TICK_SECONDS
+        if silence > stall:
+            raise TimeoutError(f"no data moved for {stall:g} s")

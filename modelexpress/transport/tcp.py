@@ -13,16 +13,14 @@ import socket
 import ssl
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from modelexpress.access import tls
 from modelexpress.errors import ConnectionLostError, SettingsError, SourceError
 from modelexpress.settings import Settings
 from modelexpress.transport.ports import bind_address, first_free
 from modelexpress.transport.sockets import fill, prepare, receive, secured, send, shut
-from modelexpress.weights.memory import Access
-from modelexpress.weights.pool import AccessPool
+from modelexpress.weights.channels import ChannelPool
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -35,21 +33,17 @@ _LONGEST_REQUEST = 4096
 _MOST_UNGREETED = 64
 
 
-class _Reader(NamedTuple):
-    sockets: list[socket.socket]
-    buffers: threading.Semaphore
-
-
 class TcpExporter:
     def __init__(self, weights: Weights, settings: Settings) -> None:
         self._count = len(weights.pieces)
         self._settings = settings
         self._stall = stall = settings.stall_timeout
         self._context()  # Unusable certificates are reported at once.
-        self._access = AccessPool(weights, staged=True)
+        self._channels = ChannelPool(weights)
         self._lock = threading.Lock()
-        self._send_stall = stall / 3 if self._access.is_limited else stall
-        self._readers: dict[bytes, _Reader] = {}  # By ticket.
+        # Frozen readers must give the staging buffers back before healthy ones give up on us.
+        self._send_stall = stall / 3 if self._channels.is_limited else stall
+        self._readers: dict[bytes, list[socket.socket]] = {}  # The lanes of each ticket.
         self._ungreeted: list[socket.socket] = []
         self._threads: list[threading.Thread] = []
         self._listener: socket.socket | None = None
@@ -66,20 +60,21 @@ class TcpExporter:
     @contextlib.contextmanager
     def admit(self, grant: peer_pb2.Grant) -> Iterator[None]:
         grant.tcp.port, grant.tcp.ticket = self._port, (ticket := secrets.token_bytes(_TICKET_BYTES))
+        lanes: list[socket.socket] = []
         with self._lock:
-            reader = self._readers[ticket] = _Reader([], threading.Semaphore(2 if self._access.is_limited else _LANES))
+            self._readers[ticket] = lanes
         try:
             yield
         finally:
             with self._lock:
                 self._readers.pop(ticket, None)
-                shut(reader.sockets)
+                shut(lanes)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             shut([self._listener] if self._listener else [])
-            for sockets in (self._ungreeted, *(reader.sockets for reader in self._readers.values())):
+            for sockets in (self._ungreeted, *self._readers.values()):
                 shut(sockets)
             self._readers.clear()
         for thread in self._threads:
@@ -115,17 +110,18 @@ class TcpExporter:
 
     def _serve(self, sock: socket.socket) -> None:
         with sock:
-            reader = None
+            lanes: list[socket.socket] = []
             try:
-                reader = self._greet(sock)
-                while reader:
-                    self._answer(sock, reader)
+                lanes = self._greet(sock)
+                while lanes:
+                    self._answer(sock)
             except OSError as error:
                 log.debug("a reader's connection ended: %s", error)
                 with self._lock:
-                    shut(reader.sockets if reader else [])
+                    shut(lanes)
 
-    def _greet(self, sock: socket.socket) -> _Reader | None:
+    def _greet(self, sock: socket.socket) -> list[socket.socket]:
+        """All the lanes of this socket's reader, or none if it is not admitted."""
         hello = b""
         try:
             prepare(sock, self._stall)
@@ -133,34 +129,34 @@ class TcpExporter:
         finally:
             with self._lock:
                 self._ungreeted.remove(sock)
-                reader = self._readers.get(hello[len(MAGIC) :]) if hello.startswith(MAGIC) else None
-                if reader and len(reader.sockets) < _LANES:
-                    reader.sockets.append(sock)
+                lanes = self._readers.get(hello[len(MAGIC) :]) if hello.startswith(MAGIC) else None
+                if lanes is not None and len(lanes) < _LANES:
+                    lanes.append(sock)
                 else:
-                    reader = None
-        return reader
+                    lanes = []
+        return lanes
 
-    def _answer(self, sock: socket.socket, reader: _Reader) -> None:
+    def _answer(self, sock: socket.socket) -> None:
         # A reader may idle for as long as it holds its lease.
         (count,) = struct.unpack("<I", receive(sock, 4, float("inf")))
         if not 0 < count <= _LONGEST_REQUEST:
             raise ConnectionError(f"it asked for {count} pieces at once")
-        for piece in struct.unpack(f"<{count}I", receive(sock, 4 * count, self._stall)):
-            if piece >= self._count:
-                raise ConnectionError(f"it asked for piece {piece} of {self._count}")
-            # Frozen readers must give the staging buffers back before healthy ones give up on us.
-            with reader.buffers, self._access.borrow() as access:
-                send(sock, access(piece).outgoing(piece), self._send_stall)
+        pieces = struct.unpack(f"<{count}I", receive(sock, 4 * count, self._stall))
+        if max(pieces) >= self._count:
+            raise ConnectionError(f"it asked for piece {max(pieces)} of {self._count}")
+        with self._channels.borrow() as channels:
+            channels.send(pieces, lambda buffers: send(sock, buffers, self._send_stall))
 
 
 class TcpLink:
     transport = "tcp"
     lanes = _LANES if len(os.sched_getaffinity(0)) >= _LANES else 2
-    staged = True
 
-    def __init__(self, host: str, offer: peer_pb2.TcpOffer, settings: Settings, first: int = 0) -> None:
+    def __init__(
+        self, host: str, offer: peer_pb2.TcpOffer, settings: Settings, channels: ChannelPool, first: int = 0
+    ) -> None:
         """`first` is our number for the source's first piece."""
-        self._first = first
+        self._channels, self._first = channels, first
         self._stall = stall = settings.stall_timeout
         certificates = tls.for_client(settings)
         self._sockets: list[socket.socket] = []
@@ -174,14 +170,12 @@ class TcpLink:
             self.close()
             raise _failure(error)(f"cannot connect to its data port {offer.port}: {error}") from None
 
-    def read(self, lane: int, pieces: Sequence[int], access: Callable[[int], Access]) -> Iterator[int]:
+    def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         sock, theirs = self._sockets[lane], [piece - self._first for piece in pieces]
         try:
-            send(sock, [memoryview(struct.pack(f"<I{len(pieces)}I", len(pieces), *theirs))], self._stall)
-            for piece in pieces:
-                with access(piece).incoming(piece) as buffers:
-                    fill(sock, buffers, self._stall)
-                yield piece
+            with self._channels.borrow() as channels:
+                send(sock, [memoryview(struct.pack(f"<I{len(pieces)}I", len(pieces), *theirs))], self._stall)
+                yield from channels.receive(pieces, lambda buffers: fill(sock, buffers, self._stall))
         except OSError as error:
             raise _failure(error)(f"reading over TCP failed: {error}") from None
 

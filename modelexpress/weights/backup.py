@@ -3,6 +3,7 @@
 import tempfile
 
 from modelexpress.errors import WeightsError
+from modelexpress.weights.channels import Channels
 from modelexpress.weights.weights import Weights
 
 _IN_MEMORY = 32 << 20
@@ -14,22 +15,22 @@ class Backup:
     def __init__(self, weights: Weights) -> None:
         self._derived = Weights(weights.derived, {})
         self._derived.synchronize()
-        self._access = self._derived.access(staged=True)
+        self._channels, self._pieces = Channels(self._derived), range(len(self._derived.pieces))
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         try:
-            for piece in range(len(self._derived.pieces)):
-                self._file.writelines(self._access(piece).outgoing(piece))
+            self._channels.send(self._pieces, self._file.writelines)
         except OSError as error:
             self.close()
             raise WeightsError(f"cannot back up the tensors that no checkpoint restores: {error}") from None
 
     def restore(self) -> None:
         self._file.seek(0)
-        for piece in range(len(self._derived.pieces)):
-            with self._access(piece).incoming(piece) as buffers:
-                for buffer in buffers:
-                    buffer[:] = self._file.read(len(buffer))
+        list(self._channels.receive(self._pieces, self._read_into))
         self.close()
+
+    def _read_into(self, buffers: list[memoryview]) -> None:
+        for buffer in buffers:
+            buffer[:] = self._file.read(len(buffer))
 
     def close(self) -> None:
         self._file.close()

@@ -113,7 +113,7 @@ def require_memory(model: Model, weights: Weights) -> None:
 
 def _address_test(survey: Survey) -> Callable[[int], bool]:
     """Kernels keep raw pointers in integers. A source's would crash a target."""
-    on_device = [tensor.untyped_storage() for tensor in survey.tensors.values() if tensor.is_cuda]
+    on_device = [tensor.untyped_storage() for tensor in survey.tensors.values() if tensor.is_cuda or tensor.is_xpu]
     # Device addresses can be small numbers, but never this small.
     ranges = [range(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in on_device if s.data_ptr() >= 1 << 32]
     return lambda value: value in _USER_ADDRESSES or (value >= 1 << 32 and any(value in r for r in ranges))

@@ -9,12 +9,12 @@ import numpy as np
 import xxhash
 
 from modelexpress import limits
+from modelexpress.device.fragments import Ints
 from modelexpress.errors import SourceError
-from modelexpress.weights.spans import Ints
 from modelexpress.wire import peer_pb2
 
 # Also covers how a layout is cut into pieces and how a piece is digested.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 
 @dataclass(frozen=True)

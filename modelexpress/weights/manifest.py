@@ -7,8 +7,8 @@ from functools import cached_property
 import xxhash
 
 from modelexpress import limits
+from modelexpress.device.xxh3 import DIGEST_BYTES
 from modelexpress.errors import SourceError
-from modelexpress.weights.digest import DIGEST_BYTES
 from modelexpress.weights.scalars import Place, Scalar
 from modelexpress.wire import peer_pb2
 

@@ -1,34 +1,33 @@
-"""Reads and writes the pieces of one region, in host memory or on a device."""
+"""Reads, writes and digests one region: the spans in host memory, or those on one device."""
 
-import contextlib
 import ctypes
-import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
+import xxhash
 
-from modelexpress.errors import WeightsError
-from modelexpress.weights.digest import DeviceDigest, host_digest
-from modelexpress.weights.pieces import Pieces
-from modelexpress.weights.spans import Ints, Spans, merge
+from modelexpress.device.accelerator import Segment, accelerator_for
+from modelexpress.device.digester import Digester, kernels_for
+from modelexpress.device.fragments import Fragments, Ints
+from modelexpress.device.staging import Staging, Wire
+from modelexpress.weights.pieces import Pieces, indexes
+from modelexpress.weights.spans import Spans, merge
 
-_CU_STREAM_CAPTURE_MODE_RELAXED = 2
+# The size of a huge page on the host, and the unit in which a GPU maps memory.
+_LARGE_PAGE = 2 << 20
+_CACHED_BYTES = 4 << 20
 
 
-class Access(Protocol):
-    """One thread's way to a region's bytes. Buffers are good until the next call."""
+class Channel(Protocol):
+    """One thread's way to move a region's pieces through host buffers."""
 
-    def digest(self, piece: int, fragment: int | None = None) -> bytes:
-        """Of the piece, or of one of its fragments, numbered as in `Pieces`."""
+    def send(self, pieces: Sequence[int], send: Wire) -> None: ...
 
-    def outgoing(self, piece: int) -> list[memoryview]:
-        """Host buffers that hold the piece."""
-
-    def incoming(self, piece: int) -> contextlib.AbstractContextManager[list[memoryview]]:
-        """Host buffers to fill. The piece holds their content after a clean exit."""
+    def receive(self, pieces: Sequence[int], fill: Wire) -> Iterator[Sequence[int]]:
+        """Yields the pieces as they come to be in place, in the groups that are best digested together."""
 
 
 def host_buffer(nbytes: int) -> torch.Tensor:
@@ -37,6 +36,8 @@ def host_buffer(nbytes: int) -> torch.Tensor:
 
 
 class HostMemory:
+    """Is its own channel, since a socket can use the tensors' memory as it is."""
+
     def __init__(self, spans: Spans, pieces: Pieces, region: int) -> None:
         mine = spans.region == region
         self._starts, self._ends = spans.address[mine], spans.address[mine] + spans.size[mine]
@@ -47,11 +48,21 @@ class HostMemory:
         self._from = spans.address[pieces.span] + pieces.offset - low
         self._to = self._from + pieces.length
 
-    def access(self, *, staged: bool) -> Access:
+    def channel(self) -> Channel:
         return self
 
     def synchronize(self) -> None:
         """Host writes are complete when their call returns."""
+
+    def prepare_to_fill(self) -> None:
+        """Filling untouched memory takes a fault for each page, which costs more than the copy unless they are huge."""
+        madvise = ctypes.CDLL(None).madvise
+        for address, size in self.allocations():
+            if size >= 2 * _LARGE_PAGE:
+                madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+    def free_scratch(self) -> None:
+        """A digest on the host needs none."""
 
     def release(self) -> None:
         self._window = memoryview(b"")
@@ -60,127 +71,108 @@ class HostMemory:
         """Whole pages, which is what a NIC registers. Neighbours merge, so a heap of small tensors is one."""
         return _ranges(self._starts & -mmap.PAGESIZE, (self._ends + mmap.PAGESIZE - 1) & -mmap.PAGESIZE, gap=1)
 
-    def digest(self, piece: int, fragment: int | None = None) -> bytes:
-        return host_digest(self.outgoing(piece, fragment))
+    def digests(self, runs: Sequence[slice]) -> list[bytes]:
+        """One for each run of fragments."""
+        digests = []
+        for run in runs:
+            digest = xxhash.xxh3_128()
+            for buffer in self._buffers(run):
+                digest.update(buffer)
+            digests.append(digest.digest())
+        return digests
 
-    def outgoing(self, piece: int, fragment: int | None = None) -> list[memoryview]:
-        part, window = self._pieces.fragments(piece, fragment), self._window
-        return [window[a:b] for a, b in zip(self._from[part].tolist(), self._to[part].tolist(), strict=True)]
+    def steps(self, pieces: Sequence[int]) -> list[Sequence[int]]:
+        """Groups that are small enough to be still in the processor's cache when they are digested."""
+        count = max(_CACHED_BYTES // self._pieces.piece_size, 1)
+        return [pieces[at : at + count] for at in range(0, len(pieces), count)]
 
-    def incoming(self, piece: int) -> contextlib.AbstractContextManager[list[memoryview]]:
-        return contextlib.nullcontext(self.outgoing(piece))
+    def send(self, pieces: Sequence[int], send: Wire) -> None:
+        for step in self.steps(pieces):
+            send([buffer for piece in step for buffer in self._buffers(self._pieces.fragments(piece))])
+
+    def receive(self, pieces: Sequence[int], fill: Wire) -> Iterator[Sequence[int]]:
+        for step in self.steps(pieces):
+            fill([buffer for piece in step for buffer in self._buffers(self._pieces.fragments(piece))])
+            yield step
+
+    def _buffers(self, run: slice) -> list[memoryview]:
+        window = self._window
+        return [window[a:b] for a, b in zip(self._from[run].tolist(), self._to[run].tolist(), strict=True)]
 
 
 class DeviceMemory:
-    """Touches memory with torch operations only, so it runs on CPU tensors too."""
+    """Works on CPU tensors too, which is how it is tested without a GPU."""
 
     def __init__(self, spans: Spans, pieces: Pieces, region: int) -> None:
-        self.device = spans.devices[region]
-        self.largest = max(size for size, where in zip(pieces.size, pieces.region, strict=True) if where == region)
+        self.accelerator = accelerator_for(spans.devices[region])
+        self.kernels = kernels_for(self.accelerator)
+        mine = spans.region == region
+        self._starts, self._ends = spans.address[mine], spans.address[mine] + spans.size[mine]
         self._pieces = pieces
-        self._bytes: dict[int, torch.Tensor] = {}
-        for storage, span in zip(spans.storages, spans.views[:, 1].tolist(), strict=True):
-            if span >= 0 and spans.region[span] == region and span not in self._bytes:
-                offset, size = int(spans.address[span]) - storage.data_ptr(), int(spans.size[span])
-                if offset >= 0 and offset + size <= storage.nbytes():
-                    view = torch.empty(0, dtype=torch.uint8, device=self.device)
-                    self._bytes[span] = view.set_(storage, offset, (size,), (1,))
-        if len(self._bytes) != np.count_nonzero(spans.region == region):
-            raise WeightsError(f"tensors on {self.device} overlap without one storage that holds them all")
+        self._all = Fragments(spans.address[pieces.span] + pieces.offset, pieces.length)
+        self._digester = Digester(self.accelerator, self.kernels)
 
-    def access(self, *, staged: bool) -> Access:
-        return _DeviceAccess(self, staged)
+    def channel(self) -> Channel:
+        staging = Staging(self.accelerator, self.kernels, int((self._ends - self._starts).sum()))
+        return _StagedChannel(self, staging)
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        self.accelerator.synchronize()
+
+    def prepare_to_fill(self) -> None:
+        """Work that the engine has queued could still overwrite what we pull."""
+        self.synchronize()
+
+    def free_scratch(self) -> None:
+        self._digester.free_scratch()
 
     def release(self) -> None:
-        self._bytes.clear()
+        self._all = Fragments(self._all.address[:0], self._all.length[:0])
+        self.free_scratch()
+
+    def segments(self) -> tuple[list[Segment], Ints]:
+        """The allocator's segments that hold our spans, and for each span its index among them, or -1."""
+        segments = sorted(self.accelerator.segments())
+        lows = np.array([segment.address for segment in segments], np.int64)
+        highs = np.array([segment.address + segment.size for segment in segments] + [0], np.int64)
+        home = lows.searchsorted(self._starts, side="right") - 1
+        is_inside = self._ends <= highs[home]
+        used, renumbered = np.unique(home[is_inside], return_inverse=True)
+        home[is_inside], home[~is_inside] = renumbered, -1
+        return [segments[index] for index in used], home
 
     def allocations(self) -> list[tuple[int, int]]:
-        """The allocator's segments that hold our spans. Segments that merely touch stay apart."""
-        spans = [(view.data_ptr(), view.data_ptr() + view.numel()) for view in self._bytes.values()]
-        starts = np.sort([start for start, _ in spans])
-        for segment in torch.cuda.memory_snapshot() if self.device.type == "cuda" else ():
-            low, high = segment["address"], segment["address"] + segment["total_size"]
-            if segment["device"] == self.device.index and starts.searchsorted(low) < starts.searchsorted(high):
-                spans.append((low, high))
-        bounds = np.array(spans, np.int64)
-        return _ranges(bounds[:, 0], bounds[:, 1], gap=0)
+        """What to register: each segment once and whole, since a NIC's key cannot cover two of them.
 
-    def fragments(self, piece: int, fragment: int | None = None) -> list[torch.Tensor]:
-        pieces, part = self._pieces, self._pieces.fragments(piece, fragment)
-        rows = zip(pieces.span[part].tolist(), pieces.offset[part].tolist(), pieces.length[part].tolist(), strict=True)
-        return [self._bytes[span][offset : offset + length] for span, offset, length in rows]
+        Of an expandable segment only the pages that hold our spans are sure to stay mapped, so those are taken.
+        """
+        segments, home = self.segments()
+        fixed = [(segment.address, segment.size) for segment in segments if not segment.is_expandable]
+        in_expandable = np.isin(home, [index for index, segment in enumerate(segments) if segment.is_expandable])
+        starts, ends = self._starts[in_expandable], self._ends[in_expandable]
+        pages = _ranges(starts & -_LARGE_PAGE, (ends + _LARGE_PAGE - 1) & -_LARGE_PAGE, gap=1)
+        return fixed + pages + _ranges(self._starts[home < 0], self._ends[home < 0], gap=0)
 
+    def digests(self, runs: Sequence[slice]) -> list[bytes]:
+        chosen, counts = indexes(runs)
+        return self._digester.digests(Fragments(self._all.address[chosen], self._all.length[chosen]), counts)
 
-class _DeviceAccess:
-    """Has its own stream and pinned buffer, so that a source can serve while its engine captures CUDA graphs."""
-
-    def __init__(self, memory: DeviceMemory, staged: bool) -> None:
-        self._memory = memory
-        cuda = memory.device.type == "cuda"
-        self._stream = torch.cuda.Stream(memory.device) if cuda else None
-        self._staging = torch.empty(memory.largest * staged, dtype=torch.uint8, device="cpu", pin_memory=cuda)
-        self._digest: DeviceDigest | None = None
-
-    def digest(self, piece: int, fragment: int | None = None) -> bytes:
-        with self._on_stream():
-            self._digest = self._digest or DeviceDigest(self._memory.device, self._memory.largest)
-            return self._digest(self._memory.fragments(piece, fragment))
-
-    def outgoing(self, piece: int) -> list[memoryview]:
-        pairs, buffer = self._stage(piece)
-        with self._on_stream():
-            for fragment, staged in pairs:
-                staged.copy_(fragment, non_blocking=True)
-        return [buffer]
-
-    @contextlib.contextmanager
-    def incoming(self, piece: int) -> Iterator[list[memoryview]]:
-        pairs, buffer = self._stage(piece)
-        yield [buffer]
-        with self._on_stream():
-            for fragment, staged in pairs:
-                fragment.copy_(staged, non_blocking=True)
-
-    def _stage(self, piece: int) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], memoryview]:
-        fragments = self._memory.fragments(piece)
-        sizes = [fragment.numel() for fragment in fragments]
-        staged = self._staging[: sum(sizes)]
-        return list(zip(fragments, staged.split(sizes), strict=True)), staged.numpy().data
-
-    @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        # Inference mode belongs to a thread, and tensors made under it cannot be written outside it.
-        with torch.inference_mode():
-            if self._stream is None:
-                yield
-                return
-            with _relaxed_capture(), torch.cuda.device(self._memory.device), torch.cuda.stream(self._stream):
-                yield
-                self._stream.synchronize()
+    def fragments(self, pieces: Sequence[int]) -> Fragments:
+        chosen = self._pieces.fragments_of(pieces)
+        return Fragments(self._all.address[chosen], self._all.length[chosen])
 
 
-@contextlib.contextmanager
-def _relaxed_capture() -> Iterator[None]:
-    """In the default mode, a synchronize in this thread would break a graph capture in another."""
-    exchange, mode = (_cuda_driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_CU_STREAM_CAPTURE_MODE_RELAXED))
-    if status := exchange(ctypes.byref(mode)):
-        raise WeightsError(f"CUDA refused to relax this thread's capture mode (error {status})")
-    try:
-        yield
-    finally:
-        exchange(ctypes.byref(mode))
+class _StagedChannel:
+    def __init__(self, memory: DeviceMemory, staging: Staging) -> None:
+        self._memory, self._staging = memory, staging
 
+    def send(self, pieces: Sequence[int], send: Wire) -> None:
+        self._staging.send(self._memory.fragments(pieces), send)
 
-@functools.cache
-def _cuda_driver() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise WeightsError(f"device memory can be shared only on NVIDIA GPUs: {error}") from None
+    def receive(self, pieces: Sequence[int], fill: Wire) -> Iterator[Sequence[int]]:
+        """All at once, so that one launch digests them."""
+        self._staging.receive(self._memory.fragments(pieces), fill)
+        yield pieces
 
 
 def _ranges(starts: Ints, ends: Ints, gap: int) -> list[tuple[int, int]]:

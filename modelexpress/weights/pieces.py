@@ -1,10 +1,11 @@
 """Cuts spans into pieces, the unit that is sent and verified. Small tensors share a piece."""
 
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
-from modelexpress.weights.spans import Ints
+from modelexpress.device.fragments import Ints, running_total
 
 _SMALLEST, _LARGEST = 1 << 20, 16 << 20
 # Enough pieces for relays to overlap well, and few enough that the work per piece does not show.
@@ -45,6 +46,21 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.size)
 
-    def fragments(self, piece: int, only: int | None = None) -> slice:
+    def fragments(self, piece: int) -> slice:
         """Indexes `span`, `offset` and `length`."""
-        return slice(self._first[piece], self._first[piece + 1]) if only is None else slice(only, only + 1)
+        return slice(self._first[piece], self._first[piece + 1])
+
+    def fragments_of(self, pieces: Sequence[int]) -> Ints:
+        """The same for many pieces at once."""
+        return indexes([self.fragments(piece) for piece in pieces])[0]
+
+    def by_region(self, pieces: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+        """The same pieces in the same order, cut wherever the region changes."""
+        return ((region, list(group)) for region, group in groupby(pieces, self.region.__getitem__))
+
+
+def indexes(runs: Sequence[slice]) -> tuple[Ints, Ints]:
+    """The indexes in all these slices, and how many each slice has."""
+    firsts, ends = np.array([(run.start, run.stop) for run in runs], np.int64).reshape(-1, 2).T
+    before = running_total(ends - firsts)
+    return np.arange(before[-1]) + np.repeat(firsts - before[:-1], ends - firsts), ends - firsts

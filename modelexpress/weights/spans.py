@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from modelexpress.device.fragments import Ints
 from modelexpress.errors import WeightsError
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -81,8 +79,8 @@ def _describe(name: str, tensor: torch.Tensor, devices: list[torch.device]) -> t
     """A form's text, its region, and the bytes from its first element to the end of its last."""
     if tensor.is_quantized:
         raise WeightsError(f"{name} is a {tensor.dtype} tensor, whose scales are not in its memory")
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
-        raise WeightsError(f"{name} is on a {tensor.device.type} device; only host and CUDA memory can be shared")
+    if tensor.device.type not in ("cpu", "cuda", "xpu", "meta"):  # ROCm's devices are called cuda too.
+        raise WeightsError(f"{name} is on a {tensor.device.type} device; only host, GPU and XPU memory can be shared")
     dtype = str(tensor.dtype).removeprefix("torch.")
     text = f"{dtype}{list(tensor.shape)} with stride {list(tensor.stride())} on {tensor.device.type}"
     if tensor.is_meta or not tensor.numel():

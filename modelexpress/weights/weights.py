@@ -1,17 +1,19 @@
 """A model's weights as memory: what transports move and what digests cover."""
 
+import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from modelexpress.device.accelerator import HOST
 from modelexpress.errors import SourceError
 from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
-from modelexpress.weights.memory import Access, DeviceMemory, HostMemory
+from modelexpress.weights.memory import DeviceMemory, HostMemory
 from modelexpress.weights.pieces import Pieces
 from modelexpress.weights.scalars import Place, Scalar, Scalars
 from modelexpress.weights.spans import find_spans
@@ -48,11 +50,26 @@ class Weights:
     def scalars(self) -> Mapping[Place, Scalar]:
         return self._scalars.copied if self._scalars else {}
 
-    def access(self, *, staged: bool = False) -> Callable[[int], Access]:
-        """For one thread: gives the access for a piece. Only a staged one can move device bytes."""
-        by_region = [region.access(staged=staged) for region in self.regions]
-        region_of = self.pieces.region
-        return lambda piece: by_region[region_of[piece]]
+    @property
+    def device(self) -> torch.device:
+        """The accelerator that holds these weights, or the host if none does."""
+        return next((device for device in self.spans.devices if device != HOST), HOST)
+
+    def digests(self, pieces: Sequence[int]) -> list[bytes]:
+        """Any thread may ask. On a device this leaves scratch memory behind, until `free_scratch`."""
+        return [
+            digest
+            for region, group in self.pieces.by_region(pieces)
+            for digest in self.regions[region].digests([self.pieces.fragments(piece) for piece in group])
+        ]
+
+    def prepare_to_fill(self) -> None:
+        for region in self.regions:
+            region.prepare_to_fill()
+
+    def free_scratch(self) -> None:
+        for region in self.regions:
+            region.free_scratch()
 
     def release(self) -> None:
         """Lets go of the memory now. A thread that is still winding down may hold this object a while longer."""
@@ -61,28 +78,33 @@ class Weights:
         self.spans.storages.clear()
         self.derived, self._scalars = {}, None
 
-    def use_device(self) -> None:
-        """A new thread starts on GPU 0, where a native library would make a context that this rank has no use for."""
-        for device in [device for device in self.spans.devices if device.type == "cuda"][:1]:
-            torch.cuda.set_device(device)
-
     def synchronize(self) -> None:
         for region in self.regions:
             region.synchronize()
 
     def take_manifest(self) -> Manifest:
+        return Manifest(self.layout.digest, b"".join(self._all_digests()), self.scalars)
+
+    def _all_digests(self) -> list[bytes]:
+        return self._digest_runs([self.pieces.fragments(piece) for piece in range(len(self.pieces))])
+
+    def _digest_runs(self, runs: Sequence[slice]) -> list[bytes]:
+        """Each run is some fragments of one piece.
+
+        Other threads do the work even for a device, since an engine in sleep mode gives the loading thread's
+        allocations to its own allocator, from which our scratch memory would not come back.
+        """
         self.synchronize()
-        count = len(self.pieces)
         threads = min(_DIGEST_THREADS, len(os.sched_getaffinity(0)))
-
-        def digest_part(part: int) -> bytes:
-            access = self.access()
-            pieces = range(count * part // threads, count * (part + 1) // threads)
-            return b"".join(access(piece).digest(piece) for piece in pieces)
-
+        region_of = self.spans.region[self.pieces.span[[run.start for run in runs]]].tolist()
         with ThreadPoolExecutor(threads) as pool:
-            digests = b"".join(pool.map(digest_part, range(threads)))
-        return Manifest(self.layout.digest, digests, self.scalars)
+            jobs = []
+            for region, group in itertools.groupby(range(len(runs)), region_of.__getitem__):
+                memory, ours = self.regions[region], [runs[index] for index in group]
+                step = len(ours) if isinstance(memory, DeviceMemory) else -(-len(ours) // threads)
+                jobs += [pool.submit(memory.digests, ours[at : at + step]) for at in range(0, len(ours), step)]
+        self.free_scratch()
+        return [digest for job in jobs for digest in job.result()]
 
     def changed_since(self, manifest: Manifest) -> str:
         """Names the tensors of the first piece that no longer fits `manifest`, or is empty if all do."""
@@ -93,23 +115,22 @@ class Weights:
             # Resizing a storage moves it, and reading the old address could crash the process.
             if span >= 0 and not 0 <= spans.address[span] + offset - storage.data_ptr() < storage.nbytes():
                 return name
-        self.synchronize()
-        access = self.access()
-        for piece in range(len(self.pieces)):
-            if access(piece).digest(piece) != manifest[piece]:
-                part = self.pieces.fragments(piece)
-                noted = [index for index in range(part.start, part.stop) if index in self._fragment_digests]
-                changed = (n for n in noted if access(piece).digest(piece, n) != self._fragment_digests[n])
-                return self._names([self.pieces.span[n] for n in changed] or self.pieces.span[part])
+        for piece, digest in enumerate(self._all_digests()):
+            if digest != manifest[piece]:
+                run = self.pieces.fragments(piece)
+                noted = [index for index in range(run.start, run.stop) if index in self._fragment_digests]
+                changed = [n for n, now in self._digest_fragments(noted).items() if now != self._fragment_digests[n]]
+                return self._names(self.pieces.span[changed or run])
         return ""
 
     def note_fragments(self) -> None:
         """Lets `changed_since` tell apart the tensors that share a piece."""
-        access = self.access()
-        for piece in range(len(self.pieces)):
-            part = self.pieces.fragments(piece)
-            for index in range(part.start, part.stop) if part.stop - part.start > 1 else ():
-                self._fragment_digests[index] = access(piece).digest(piece, index)
+        runs = [self.pieces.fragments(piece) for piece in range(len(self.pieces))]
+        shared = [index for run in runs if run.stop - run.start > 1 for index in range(run.start, run.stop)]
+        self._fragment_digests = self._digest_fragments(shared)
+
+    def _digest_fragments(self, fragments: Sequence[int]) -> dict[int, bytes]:
+        return dict(zip(fragments, self._digest_runs([slice(n, n + 1) for n in fragments]), strict=True))
 
     def names_in(self, piece: int) -> str:
         return self._names(self.pieces.span[self.pieces.fragments(piece)])

@@ -272,18 +272,22 @@ class Grant(google.protobuf.message.Message):
 
     TCP_FIELD_NUMBER: builtins.int
     NIXL_FIELD_NUMBER: builtins.int
+    IPC_FIELD_NUMBER: builtins.int
     @property
     def tcp(self) -> global___TcpOffer: ...
     @property
     def nixl(self) -> global___NixlOffer: ...
+    @property
+    def ipc(self) -> global___IpcOffer: ...
     def __init__(
         self,
         *,
         tcp: global___TcpOffer | None = ...,
         nixl: global___NixlOffer | None = ...,
+        ipc: global___IpcOffer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["nixl", b"nixl", "tcp", b"tcp"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["nixl", b"nixl", "tcp", b"tcp"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> None: ...
 
 global___Grant = Grant
 
@@ -338,6 +342,40 @@ class NixlOffer(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "agent", b"agent", "backend", b"backend", "devices", b"devices", "reach", b"reach"]) -> None: ...
 
 global___NixlOffer = NixlOffer
+
+@typing.final
+class IpcOffer(google.protobuf.message.Message):
+    """Lets a reader on the same host map the source's GPU memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    HANDLES_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """Equal for all containers of one host."""
+    places: builtins.bytes
+    """Two little-endian int64 for each span on the GPU: its allocation, and its offset there."""
+    @property
+    def handles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The runtime's handle for each allocation."""
+
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The size of each allocation."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        handles: collections.abc.Iterable[builtins.bytes] | None = ...,
+        sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        places: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handles", b"handles", "host", b"host", "places", b"places", "sizes", b"sizes"]) -> None: ...
+
+global___IpcOffer = IpcOffer
 
 @typing.final
 class Reach(google.protobuf.message.Message):

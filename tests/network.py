@@ -1,4 +1,4 @@
-"""Hosts on this machine: network namespaces on a bridge, each link limited in both directions. Needs root."""
+"""Hosts on this machine: network namespaces on a bridge, whose links can be limited in both directions. Needs root."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ class Network(contextlib.ExitStack):
         _ip(f"ip -n {name} link set lo up")
         return name
 
-    def host(self, megabits):
+    def host(self, megabits=None):
         """Its namespace and its address."""
         self._hosts += 1
         name, port, address = self._namespace(self._hosts), f"port{self._hosts}", f"10.77.0.{self._hosts}"
@@ -40,7 +40,7 @@ class Network(contextlib.ExitStack):
         _ip(f"ip -n {self.hub} link set {port} master switch up")
         _ip(f"ip -n {name} addr add {address}/24 dev eth0")
         _ip(f"ip -n {name} link set eth0 up")
-        for namespace, device in [(self.hub, port), (name, "eth0")]:
+        for namespace, device in [(self.hub, port), (name, "eth0")] if megabits else []:
             _ip(f"tc -n {namespace} qdisc add dev {device} root tbf rate {megabits}mbit burst 512k latency 20ms")
         return name, address
 

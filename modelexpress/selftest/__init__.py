@@ -1,0 +1,1 @@
+"""Proves a host's memory kinds and transports with made-up weights, in processes of its own."""

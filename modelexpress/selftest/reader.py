@@ -1,0 +1,92 @@
+"""The process that loads the made-up weights."""
+
+import contextlib
+import logging.handlers
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from modelexpress.errors import LoadError
+from modelexpress.peer.find import Finder
+from modelexpress.peer.ledger import Ledger
+from modelexpress.peer.node import Node
+from modelexpress.peer.peer import Peer
+from modelexpress.peer.report import LoadReport
+from modelexpress.selftest import model, sockets
+from modelexpress.selftest.children import CheckError
+from modelexpress.selftest.source import RAW_BYTES
+from modelexpress.settings import Settings
+from modelexpress.transport import choice
+from modelexpress.weights.discover import discover
+
+_RAW_TRIES = 3
+
+
+class ReaderProcess:
+    def __init__(self, memory: str, layers: int) -> None:
+        self._model = model.empty_model(layers, model.use_memory(memory))
+        self._raw = torch.ones(RAW_BYTES, dtype=torch.uint8).numpy().data
+        self._log = logging.handlers.BufferingHandler(capacity=1000)
+        choice.log.addHandler(self._log)
+        choice.log.setLevel(logging.INFO)
+
+    def load(self, settings: Settings) -> LoadReport:
+        """Passes only if every byte is right, and if no transport failed and left the work to another."""
+        report = self._load(settings)
+        if failures := [record for record in self._log.buffer if record.levelno >= logging.WARNING]:
+            raise CheckError(failures[0].getMessage())
+        if not model.is_filled(self._model):
+            raise CheckError("the load succeeded with wrong bytes")
+        return report
+
+    def keep_loading(self, settings: Settings, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._load(settings)
+
+    def last_log_line(self) -> str:
+        return self._log.buffer[-1].getMessage() if self._log.buffer else ""
+
+    def refuse_damage(self, settings: Settings) -> None:
+        try:
+            self._load(settings)
+        except LoadError as error:
+            if "failed its digest check" not in str(error):
+                raise
+        else:
+            raise CheckError("a damaged piece was accepted")
+
+    def die_while_loading(self, settings: Settings) -> None:
+        """The first pieces have just landed then, and the other lanes' reads are in flight."""
+        Ledger.verify = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # type: ignore[method-assign]
+        self._load(settings)
+
+    def _load(self, settings: Settings) -> LoadReport:
+        model.clear(self._model)
+        self._log.flush()
+        with Peer(settings) as peer:
+            return peer.load(model.IDENTITY, rank=0, weights=self._model)
+
+    def receive(self, host: str, port: int, setup: int) -> float:
+        return sockets.receive(self._raw, host, port, sockets.SETUPS[setup][0])
+
+    def read_unverified(self, settings: Settings) -> float:
+        """The bytes a second of a one-sided link that is given all pieces at once, and digests none."""
+        weights = discover(self._model)
+        with contextlib.ExitStack() as stack:
+            node = stack.enter_context(contextlib.closing(Node(settings)))
+            source = Finder(node.registry, model.IDENTITY, 0, settings).find()[0]
+            grant, _ = stack.enter_context(source.lease())
+            dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, settings)))
+            link = stack.enter_context(contextlib.closing(dialer.connect(source.address.host, grant)))
+            pool, pieces = stack.enter_context(ThreadPoolExecutor(link.lanes)), range(len(weights.pieces))
+
+            def timed() -> float:
+                started = time.monotonic()
+                list(pool.map(lambda lane: list(link.read(lane, pieces[lane :: link.lanes])), range(link.lanes)))
+                return time.monotonic() - started
+
+            return weights.pieces.nbytes / min(timed() for _ in range(_RAW_TRIES))

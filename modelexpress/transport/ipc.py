@@ -1,0 +1,132 @@
+"""Copies straight from the GPU memory of another process on this host, over NVLink or PCIe.
+
+UCX can do this too, but it keeps its mappings for the life of the process. A reader would then hold a source's memory
+after that source has slept or exited. Here a mapping ends with its link.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+
+import numpy as np
+
+from modelexpress.device.copier import Copier
+from modelexpress.device.runtime import HANDLE_BYTES, Runtime
+from modelexpress.errors import SourceError, TransportError, WeightsError
+from modelexpress.transport.contract import Link
+from modelexpress.transport.delays import OwnDelays
+from modelexpress.transport.reach import host_label
+from modelexpress.weights.memory import DeviceMemory
+from modelexpress.weights.weights import Weights
+from modelexpress.wire import peer_pb2
+
+
+def gpu_region(weights: Weights) -> int | None:
+    """The region that IPC would carry: the only one on a GPU."""
+    regions = [n for n, r in enumerate(weights.regions) if isinstance(r, DeviceMemory) and r.accelerator.runtime]
+    return regions[0] if len(regions) == 1 else None
+
+
+def _gpu_memory(weights: Weights) -> tuple[int, DeviceMemory, Runtime]:
+    region = gpu_region(weights)
+    memory = None if region is None else weights.regions[region]
+    if region is None or not isinstance(memory, DeviceMemory) or not memory.accelerator.runtime:
+        raise TransportError("the weights are not on one GPU")
+    return region, memory, memory.accelerator.runtime
+
+
+class IpcExporter:
+    def __init__(self, weights: Weights) -> None:
+        region, memory, runtime = _gpu_memory(weights)
+        segments, home = memory.segments()
+        if (home < 0).any() or any(segment.is_expandable for segment in segments):
+            raise TransportError("IPC cannot map expandable segments, or memory that torch's allocator does not list")
+        try:
+            with memory.accelerator.active():
+                handles = [runtime.export(segment.address) for segment in segments]
+        except WeightsError as error:
+            raise TransportError(f"IPC cannot map this memory, as is usual in sleep mode ({error})") from None
+        bases = np.array([segment.address for segment in segments], np.int64)
+        offsets = weights.spans.address[weights.spans.region == region] - bases[home]
+        self._offer = peer_pb2.IpcOffer(
+            host=host_label(),
+            handles=handles,
+            sizes=[segment.size for segment in segments],
+            places=np.stack([home, offsets], axis=1).astype("<i8").tobytes(),
+        )
+
+    def admit(self, grant: peer_pb2.Grant) -> contextlib.AbstractContextManager[object]:
+        grant.ipc.CopyFrom(self._offer)
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        """A handle needs no release. Readers have unmapped the memory by the time that their leases end."""
+
+
+class IpcLink:
+    transport = "ipc"
+    lanes = 2  # One copies while the other verifies.
+
+    def __init__(
+        self, weights: Weights, offer: peer_pb2.IpcOffer, part: int | None, delays: OwnDelays, dial: Callable[[], Link]
+    ) -> None:
+        """`dial` opens the link for the few tensors that a GPU model keeps on the host."""
+        self._region, self._memory, self._runtime = _gpu_memory(weights)
+        self._weights, self._is_aborted = weights, False
+        accelerator, spans = self._memory.accelerator, weights.spans
+        held = np.flatnonzero(spans.region == self._region) if part is None else np.array([part])
+        home, offsets = _places(offer, spans.size[held])
+        self._copiers = [Copier(accelerator.stream(), self._memory.kernels) for _ in range(self.lanes)]
+        self._mapped: list[int] = []
+        try:
+            with delays.setting_up(), accelerator.active():
+                for handle in offer.handles:
+                    self._mapped.append(self._runtime.map(handle))
+            self._for_host = dial()
+        except (WeightsError, SourceError) as error:
+            self._unmap()
+            raise SourceError(str(error)) from None
+        self._theirs = np.zeros_like(spans.address)
+        self._theirs[held] = np.array(self._mapped, np.int64)[home] + offsets
+
+    def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
+        cut, device, copier = self._weights.pieces, self._memory.accelerator.device, self._copiers[lane]
+        for region, group in cut.by_region(pieces):
+            if self._is_aborted:
+                raise SourceError("reading over IPC was stopped")
+            if region != self._region:
+                yield from self._for_host.read(lane, group)
+                continue
+            chosen = cut.fragments_of(group)
+            span, offset = cut.span[chosen], cut.offset[chosen]
+            ours = self._weights.spans.address[span] + offset
+            copier.start(ours, device, self._theirs[span] + offset, device, cut.length[chosen])
+            copier.wait()
+            yield group
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._for_host.abort()
+
+    def close(self) -> None:
+        self._for_host.close()
+        for copier in self._copiers:
+            copier.wait()
+        self._unmap()
+
+    def _unmap(self) -> None:
+        with self._memory.accelerator.active():
+            while self._mapped:
+                with contextlib.suppress(WeightsError):  # The other mappings must still end.
+                    self._runtime.unmap(self._mapped.pop())
+
+
+def _places(offer: peer_pb2.IpcOffer, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each span's allocation and offset. They are checked, since a copy from a bad address ends the GPU's context."""
+    has_handles = len(offer.handles) == len(offer.sizes) and all(len(h) == HANDLE_BYTES for h in offer.handles)
+    if has_handles and len(offer.places) == 16 * len(sizes):
+        home, offsets = np.frombuffer(offer.places, "<i8").reshape(-1, 2).T
+        if ((home >= 0) & (home < len(offer.sizes)) & (offsets >= 0)).all():
+            room = np.array(offer.sizes, np.uint64).clip(max=1 << 62).astype(np.int64)[home] - sizes
+            if (offsets <= room).all():
+                return home, offsets
+    raise SourceError("its IPC offer does not fit its layout")
