@@ -1,5 +1,4 @@
 PYTHON ?= python3
-MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
 
 UV := .build/uv/bin/uv
@@ -13,7 +12,7 @@ DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 setup: .venv/.ready
 
 demo: $(DEMO_ENV)/.ready
-	ci/demo.sh $(DEMO_ENV) $(GPUS) $(MODEL) $(ARGS)
+	ci/demo.sh $(DEMO_ENV) $(GPUS) "$(MODEL)" $(ARGS)
 
 demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run

@@ -11,10 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
-
 from examples.refit.train import RUN, answers
+from examples.tiny_moe import make_model
 from modelexpress.cli.replica import Replica
 from modelexpress.registry.server import embedded
 from modelexpress.settings import Settings
@@ -27,24 +25,6 @@ FLAGS = [
     '--weight-transfer-config={"backend": "modelexpress"}',
     *("--enforce-eager", "--skip-tokenizer-init", "--max-model-len=128", "--kv-cache-memory-bytes=8M"),
 ]
-
-
-def make_model(folder):
-    torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=256,
-        hidden_size=256,
-        num_hidden_layers=2,
-        initializer_range=0.1,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        head_dim=64,
-        num_experts=8,
-        num_experts_per_tok=2,
-        moe_intermediate_size=128,
-    )
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
 
 
 def serve(model, layout, log, **settings):
