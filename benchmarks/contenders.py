@@ -61,7 +61,8 @@ class Fleet(contextlib.ExitStack):
             if network
             else {"command": MODELEXPRESS}
         )
-        registry = RegistryProcess(env={"MX_TLS_DIR": settings.get("tls_dir", "")}, **where)
+        settings["auth_token"] = token = "benchmark"
+        registry = RegistryProcess(env={"MX_TLS_DIR": settings.get("tls_dir", ""), "MX_AUTH_TOKEN": token}, **where)
         self.callback(registry.kill)
         self._arguments, self.settings = (nbytes, count), {"server_address": registry.address, **settings}
 

@@ -54,7 +54,7 @@ def pull(listener, pair, setting, transport):
     idle = decoding_rate(listener, lambda: time.sleep(0.1))
     serving = decoding_rate(listener, lambda: pair.reader.call("keep_loading", settings, DECODING_SECONDS))
     measure = f"A source's decoding while it serves over {transport}, speed against idle"
-    yield Row(measure, serving / idle, "none", True, f"idle {idle:.0f} steps a second; the reader shares its GPU")
+    yield Row(measure, serving / idle, "none", True, f"idle {idle:.0f} steps a second")
 
 
 def run():

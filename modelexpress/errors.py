@@ -35,6 +35,10 @@ class RegistryError(ModelExpressError, RuntimeError):
     kind = "registry"
 
 
+class TokenError(RegistryError):
+    """The registry demands a token that the caller does not have."""
+
+
 class StoreError(RegistryError):
     """The registry's store did not answer."""
 

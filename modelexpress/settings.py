@@ -85,6 +85,7 @@ class Settings(StorageSettings):
     auth_token_path: str = ""
     tls_dir: str = ""
     tls_mutual: Annotated[bool, _Lower] = False
+    trusted_network: Annotated[bool, _Lower] = False
     artifact_transfer: Annotated[bool, _Lower] = False
     transport: Annotated[Literal["auto", "nixl", "tcp"], _Lower] = "auto"
     nixl_backend: Annotated[Literal["AUTO", "UCX", "LIBFABRIC"], _Upper] = "AUTO"
@@ -117,6 +118,11 @@ class Settings(StorageSettings):
         if self.tls_dir and self.server_address.startswith("http://"):
             raise SettingsError("MX_TLS_DIR is set, but the registry's address starts with http://. Use https://.")
         return self
+
+    @property
+    def is_closed(self) -> bool:
+        """With no credential, a process keeps to its own host, unless the user has opened it to the network."""
+        return not (self.auth_token or self.auth_token_path or self.tls_mutual or self.trusted_network)
 
     def port_for_metrics(self, default: int) -> int | None:
         """Naming a port turns metrics on, unless they are expressly off."""

@@ -91,10 +91,17 @@ def test_a_token_file_rotates_with_no_restart(start_registry, new_peer, tmp_path
         assert accepted() == expected
 
 
-@pytest.mark.parametrize("data", [b"t", b" t \r\n\r\n", b"\xef\xbb\xbft\r\n", "t\r\n".encode("utf-16")])
+@pytest.mark.parametrize("data", [b"t", b" t \r\n\r\n", b"\xef\xbb\xbft\r\n"])
 def test_token_files_as_editors_save_them(tmp_path, data):
     (tmp_path / "token").write_bytes(data)
     assert tokens.tokens(mx.Settings(auth_token_path=str(tmp_path / "token"))) == ["t"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_token_file_in_utf_16_is_refused_with_the_cause(tmp_path, encoding):
+    (tmp_path / "token").write_text("t\r\n", encoding=encoding)
+    with pytest.raises(SettingsError, match="not UTF-16"):
+        tokens.tokens(mx.Settings(auth_token_path=str(tmp_path / "token")))
 
 
 @pytest.mark.parametrize("data", [None, b"", b"hunter2 and more"])
@@ -136,31 +143,6 @@ def test_no_secret_reaches_a_log(start_registry, new_peer, tmp_path, caplog):
     assert reports[1].origin == "peer" and "MX_AUTH_TOKEN" in reports[2].reason
     text = f"{caplog.text}{(tmp_path / 'log').read_text()}{reports}{mx.Settings(auth_token='hunter2')!r}"
     assert "hunter2" not in text and "PRIVATE KEY" not in text
-
-
-@pytest.mark.parametrize(
-    ("host", "token", "warns"),
-    [
-        ("127.0.0.1", "", False),
-        ("localhost", "", False),
-        ("0.0.0.0", "t", False),
-        ("0.0.0.0", "", True),
-        ("::", "", True),
-    ],
-)
-def test_which_addresses_get_a_warning(caplog, host, token, warns):
-    tokens.warn_if_open(mx.Settings(auth_token=token), "a test", host)
-    assert ("no token" in caplog.text) == warns
-
-
-def test_the_registry_and_a_source_give_that_warning(new_peer, caplog, monkeypatch):
-    from modelexpress.registry.server import embedded
-
-    monkeypatch.setattr(tokens, "is_loopback", lambda host: False)
-    with embedded(mx.Settings()) as address, mx.Peer(mx.Settings(server_address=str(address))) as peer:
-        sharing(peer)
-    assert "serving the registry on 127.0.0.1 with no token" in caplog.text
-    assert "serving weights on 127.0.0.1 with no token" in caplog.text
 
 
 @pytest.fixture

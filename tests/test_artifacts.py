@@ -448,15 +448,35 @@ def test_beyond_loopback_it_needs_a_token_that_the_registry_demands(
     assert ("no source has this id" in log, "only with MX_AUTH_TOKEN" in log) == (is_allowed, not is_allowed)
 
 
-def narrow_loopback(rank):
-    from modelexpress.artifacts import trust
+def narrow_this_host(rank):
+    from modelexpress.registry import trust
 
-    trust.is_loopback = lambda host: host == "127.0.0.1"
+    trust.is_this_host = lambda host: host == "127.0.0.1"
 
 
-def test_without_a_token_a_source_on_another_host_is_not_asked(source, spawn, tmp_path):
+@pytest.mark.parametrize("trusted_network", [False, True])
+def test_without_a_token_a_source_on_another_host_is_not_asked(source, spawn, tmp_path, trusted_network):
     """127.0.0.2 stands for another host."""
     source(worker_host="127.0.0.2")
-    target = spawn(Rank, tmp_path / "target")
-    target.run(narrow_loopback)
+    target = spawn(Rank, tmp_path / "target", trusted_network=trusted_network)
+    target.run(narrow_this_host)
     assert target.install().count("another host, which needs a token") == 2 and not files_in(tmp_path / "target")
+
+
+def test_a_relay_leaves_the_swarm_when_it_stops_serving(source, spawn, tmp_path):
+    source()
+    assert "caches installed" in spawn(Rank, tmp_path / "relay").install()
+    third = spawn(Rank, tmp_path / "third")
+    third.run(record_upstreams)
+    assert third.install().count("caches installed") == 2 and len(third.run(upstreams)) == 2
+
+
+def record_upstreams(rank):
+    from modelexpress.peer.pull import Pull
+
+    rank.upstreams, connect = set(), Pull._connect
+    Pull._connect = lambda pull, workers: (rank.upstreams.update(w.worker_id for w in workers), connect(pull, workers))
+
+
+def upstreams(rank):
+    return rank.upstreams

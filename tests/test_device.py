@@ -1,7 +1,10 @@
 """Whole loads on the device path, with a stand-in for the GPU, and what happens when a transport is a bad choice."""
 
+import contextlib
 import ctypes
 import logging.handlers
+import os
+import signal
 import time
 
 import numpy as np
@@ -14,6 +17,7 @@ from modelexpress.device.fragments import Fragments
 from modelexpress.device.runtime import HANDLE_BYTES, Runtime
 from modelexpress.device.staging import Staging
 from modelexpress.errors import SourceError, WeightsError
+from modelexpress.peer.ledger import Ledger
 from modelexpress.swarm.planner import Planner
 from modelexpress.transport import agent, nixl
 from modelexpress.transport.delays import OwnDelays
@@ -86,6 +90,34 @@ def test_expandable_segments_are_not_offered_for_mapping_and_the_log_says_so(reg
     source.share(1)
     assert target.load().origin == "peer"
     assert any("not offering IPC" in line and "expandable" in line for _, line in source.state()[1])
+
+
+def fail_every_copy(worker):
+    from modelexpress.transport import ipc
+
+    def start(*arguments):
+        raise RuntimeError("CUDA error: peer access failed")
+
+    ipc.Copier = type("Failing", (ipc.Copier,), {"start": start})
+
+
+def test_a_copy_that_fails_is_repeated_over_the_next_transport(registry, spawn):
+    source, target = spawn(OnDevice), spawn(OnDevice)
+    source.share(1)
+    target.run(fail_every_copy)
+    assert target.load().transport == "nixl" and target.holds(1) and target.state()[0] == 0
+
+
+def test_pointers_with_the_top_bit_set_as_on_an_xpu():
+    class High(torch.Tensor):
+        def data_ptr(self):
+            return super().data_ptr() | 0xFFFF << 48
+
+    base = torch.zeros(64)
+    plain = {"a": base[:40], "b": base[8:], "c": torch.zeros(4)}
+    high = Weights({name: tensor.as_subclass(High) for name, tensor in plain.items()}, {}, host=memory.DeviceMemory)
+    assert high.layout.digest == Weights(plain, {}).layout.digest
+    assert int(high.spans.address[0]) % 2**64 == base.data_ptr() | 0xFFFF << 48
 
 
 class Counting:
@@ -258,3 +290,23 @@ def test_extra_gpu_memory_is_bounded_and_none_stays(registry, spawn, transport):
     for peak, afterwards in (source.growth_during("share", 1), target.growth_during("load")):
         assert peak <= 280 << 20 and afterwards == 0
     assert target.holds(1)
+
+
+def kill_at_the_first_piece(worker, pid):
+    verify = Ledger.verify
+
+    def kill_and_verify(*arguments):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        verify(*arguments)
+
+    Ledger.verify = kill_and_verify
+
+
+@pytest.mark.gpu
+def test_a_reader_keeps_its_gpu_when_a_mapped_source_is_killed(registry, spawn):
+    source, target = spawn(OnGpu, "auto"), spawn(OnGpu, "auto")
+    source.share(1)
+    target.run(kill_at_the_first_piece, source.process.pid)
+    target.load(1)
+    assert target.holds(1) and source.process.exitcode == -signal.SIGKILL

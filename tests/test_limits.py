@@ -157,7 +157,7 @@ def test_an_oversized_message_is_refused_by_the_registry_and_by_a_source(registr
     with pytest.raises(RegistryError, match="larger than max"):
         mx.MxClient().publish_metadata(mx.SourceIdentity(model_name="m"), worker, "w")
     peer = new_peer(transport="tcp")
-    peer.share(mx.SourceIdentity(model_name="m"), rank=0, weights=random_weights(1))
+    peer.share(mx.SourceIdentity(model_name="m", revision="1"), rank=0, weights=random_weights(1))
     for address, path, size in [
         (registry.address, "/model_express.p2p.P2pService/ListSources", limits.MESSAGE_BYTES + 1),
         (peer._node.shares[0].relay()[0], "/modelexpress.v1.PeerService/Describe", 10_000),
@@ -171,7 +171,7 @@ def test_an_endpoint_cannot_name_a_local_socket(monkeypatch):
     targets = []
     monkeypatch.setattr(grpc, "insecure_channel", lambda target, options: targets.append(target) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        Source("w", "unix:80", mx.Settings())
+        Source("w", "unix:80", mx.Settings(trusted_network=True))
     assert targets == ["dns:///unix:80"]
     for endpoint in ("unix:/run/socket", "unix-abstract:name", "vsock:2:80", ""):
         with pytest.raises(SourceError, match="no usable endpoint"):

@@ -268,7 +268,7 @@ def test_serving_does_not_break_a_graph_capture(path):
 def test_auto_takes_tcp_where_reads_would_not_be_one_sided(spawn, elsewhere):
     grant = peer_pb2.Grant.FromString(spawn(Exporting, "auto", "host").grant())
     grant.nixl.reach.rdma = False
-    assert is_one_sided(grant.nixl.reach, on_device=False) and not is_one_sided(grant.nixl.reach, on_device=True)
+    assert [is_one_sided(grant.nixl.reach, mx.Settings(), on_device=each) for each in (False, True)] == [True, False]
     grant.nixl.reach.MergeFrom(peer_pb2.Reach(**elsewhere))
     with contextlib.closing(Reading(grant.SerializeToString(), "auto", "host").link) as link:
         assert link.transport == "tcp"
@@ -292,6 +292,8 @@ def test_ucx_transport_lists_lose_only_what_is_unwanted():
 def test_a_back_end_that_cannot_start_is_an_error_only_when_forced():
     """LIBFABRIC needs EFA, which test hosts lack."""
     weights = as_weights(random_weights(1), "host")
-    assert one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC")) == []
+    (exporter,) = one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC"))
+    with exporter.admit(grant := peer_pb2.Grant()):
+        assert not grant.HasField("nixl") and "LIBFABRIC" in grant.not_offered[0]
     with pytest.raises(TransportError, match="LIBFABRIC"):
         one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC", transport="nixl"))

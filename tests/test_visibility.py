@@ -156,8 +156,8 @@ _identities = st.builds(
 
 
 @given(_identities, _identities)
-def test_there_is_a_difference_exactly_when_the_ids_differ(left, right):
-    assert bool(differences(left, right)) == (left.mx_source_id != right.mx_source_id)
+def test_there_is_a_difference_exactly_when_the_identities_differ(left, right):
+    assert bool(differences(left, right)) == (left != right)
 
 
 def test_a_near_miss_names_the_fields_of_the_closest_live_identity(registry, new_peer, caplog):

@@ -155,3 +155,45 @@ def test_a_rank_with_nothing_to_pull(registry, new_peer, transport, weights):
     new_peer(transport=transport).share(IDENTITY, rank=0, weights=weights)
     report = new_peer(transport=transport).load(IDENTITY, rank=0, weights=weights)
     assert (report.origin, sum(report.bytes_by_source.values())) == ("peer", 0)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"revision": "3xKq"}, {"revision": "3XkQ"}),
+        ({"extra_parameters": {"adapter": "3xKq"}}, {"extra_parameters": {"adapter": "3XkQ"}}),
+        ({"extra_parameters": {"A": "1", "a": "2"}}, {"extra_parameters": {"A": "1", "a": "3"}}),
+        ({"model_name": "org/Run"}, {"model_name": "org/run"}),
+    ],
+)
+def test_identities_that_differ_only_in_what_the_hash_loses_do_not_match(registry, new_peer, theirs, ours):
+    theirs, ours = dataclasses.replace(IDENTITY, **theirs), dataclasses.replace(IDENTITY, **ours)
+    assert theirs.mx_source_id == ours.mx_source_id
+    new_peer().share(theirs, rank=0, weights=random_weights(1))
+    with pytest.raises(mx.LoadError, match="its id is ours, but it differs in"):
+        new_peer().load(ours, rank=0, weights=(weights := random_weights(0)))
+    assert same(weights, random_weights(0))
+    new_peer().share(ours, rank=0, weights=random_weights(2))
+    new_peer().load(ours, rank=0, weights=weights)
+    assert same(weights, random_weights(2))
+
+
+@pytest.mark.parametrize("revision", ["", " "])
+@pytest.mark.parametrize("call", ["share", "load"])
+def test_an_empty_revision_is_refused_with_the_remedy(registry, new_peer, call, revision):
+    with pytest.raises(mx.ModelExpressError, match=r"has no revision.*Hub commit.*modelexpress seal"):
+        getattr(new_peer(), call)(dataclasses.replace(IDENTITY, revision=revision), 0, random_weights(1))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t[:, :3], lambda t: t[::2].t(), lambda t: t[:, 1:2].expand(6, 4)],
+    ids=["columns", "rows", "expanded"],
+)
+def test_what_lies_between_a_strided_views_elements_is_not_sent_or_overwritten(registry, new_peer, view):
+    theirs, ours = torch.arange(1.0, 49).view(6, 8), torch.zeros(6, 8)
+    new_peer().share(IDENTITY, rank=0, weights={"w": view(theirs)})
+    report = new_peer().load(IDENTITY, rank=0, weights={"w": view(ours)})
+    wanted = view(theirs).unique()
+    assert torch.equal(view(ours), view(theirs)) and ours.count_nonzero() == len(wanted)
+    assert sum(report.bytes_by_source.values()) == wanted.nbytes

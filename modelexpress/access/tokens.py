@@ -1,19 +1,12 @@
 """The bearer token."""
 
-import codecs
 import hmac
-import ipaddress
-import logging
 import re
-import socket
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 from modelexpress.access.rotation import Rotating
 from modelexpress.errors import SettingsError
 from modelexpress.settings import TOKEN_PATTERN, Settings
-
-log = logging.getLogger(__name__)
 
 REFUSAL = "the token is missing or wrong; set MX_AUTH_TOKEN or MX_AUTH_TOKEN_PATH as on the server"
 _LONGEST_FILE = 16 << 10
@@ -23,16 +16,15 @@ _LONGEST_FILE = 16 << 10
 def _from_file(path: str, before: list[str] | None) -> list[str]:
     """No message shows the path, which may be a token in the wrong variable."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_LONGEST_FILE + 1)
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_LONGEST_FILE + 1)
     except OSError as error:
         raise SettingsError(f"cannot read the file that MX_AUTH_TOKEN_PATH names: {error.strerror}") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    found = [line.strip() for line in data.decode(encoding, "replace").splitlines() if line.strip()]
-    if not found or len(data) > _LONGEST_FILE or not all(re.fullmatch(TOKEN_PATTERN, token) for token in found):
+    found = [line.strip() for line in text.splitlines() if line.strip()]
+    if not found or len(text) > _LONGEST_FILE or not all(re.fullmatch(TOKEN_PATTERN, token) for token in found):
         raise SettingsError(
             "the file that MX_AUTH_TOKEN_PATH names must hold one token on each line, "
-            "in printable ASCII without spaces, and at most 16 KiB"
+            "in printable ASCII without spaces, and at most 16 KiB. Save it as UTF-8, not UTF-16."
         )
     return found
 
@@ -53,20 +45,3 @@ def is_allowed(settings: Settings, metadata: Iterable[Sequence[str | bytes]] | N
         return True
     given = next((str(value) for key, value in metadata or () if key == "authorization"), "").encode(errors="replace")
     return any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in accepted)
-
-
-def warn_if_open(settings: Settings, what: str, host: str) -> None:
-    if not tokens(settings) and not is_loopback(host):
-        _warn_once(what, host)
-
-
-@cache
-def _warn_once(what: str, host: str) -> None:
-    log.warning("serving %s on %s with no token, to anyone who can connect. Set MX_AUTH_TOKEN.", what, host)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return all(ipaddress.ip_address(route[4][0]).is_loopback for route in socket.getaddrinfo(host, 0))
-    except (OSError, ValueError):
-        return False

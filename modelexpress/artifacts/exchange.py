@@ -13,7 +13,7 @@ from modelexpress.artifacts.fetch import PATIENCE_SECONDS, SIZE_HINT, as_weights
 from modelexpress.artifacts.host import Host
 from modelexpress.artifacts.install import install
 from modelexpress.artifacts.kinds import Kind
-from modelexpress.artifacts.trust import Trust
+from modelexpress.artifacts.trust import require_guard
 from modelexpress.errors import ModelExpressError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node
@@ -46,12 +46,12 @@ class Exchange:
         self._share: Share | None = None
         self._shared: tuple[list[str], list[scan.Entry]] | None = None
 
-    def install(self, trust: Trust) -> None:
+    def install(self) -> None:
         started, source_id = time.monotonic(), self._identity.mx_source_id
         with self._host.turn_to_install(self._slot, PATIENCE_SECONDS) as installed:
             if installed is None:
                 return
-            if not (fetched := fetch(self._identity, self._slot, self._node, trust, only_for_slot=bool(installed))):
+            if not (fetched := fetch(self._identity, self._slot, self._node, only_for_slot=bool(installed))):
                 if installed:  # Nobody has more for this rank than another has just installed.
                     return
                 reason = "; ".join(
@@ -110,7 +110,7 @@ class Exchange:
         self._shared = slots, finished
 
     def _publish(self, slots: list[str], entries: list[scan.Entry]) -> None:
-        Trust(self._node)  # The registry may have been down, or another, when we started.
+        require_guard(self._node)  # The registry may have been down, or another, when we started.
         packed = archive.pack(entries)
         weights, notes = as_weights(packed), {labels.SLOTS: " ".join(slots)[: limits.STRING_LENGTH]}
         self._replace(Shard(self._identity, 0, weights, weights.take_manifest(), {SIZE_HINT: str(len(packed))}, notes))

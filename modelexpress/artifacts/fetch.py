@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from modelexpress import limits, p2p_pb2
-from modelexpress.artifacts.trust import Trust
 from modelexpress.errors import CacheError, LoadError, SourceError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.find import living_first, reach
@@ -34,7 +33,7 @@ def as_weights(archive: torch.Tensor) -> Weights:
     return Weights({"the archive": archive}, {})
 
 
-def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust, *, only_for_slot: bool) -> Fetched | None:
+def fetch(identity: SourceIdentity, slot: str, node: Node, *, only_for_slot: bool) -> Fetched | None:
     """None if nobody shares these caches."""
     failures: dict[str, str] = {}
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -44,7 +43,7 @@ def fetch(identity: SourceIdentity, slot: str, node: Node, trust: Trust, *, only
         if not (ref := next((ref for ref in untried if not only_for_slot or slot in _slots(ref)), None)):
             break
         try:
-            return Fetched(_pull(identity, ref.worker_id, node, trust, deadline), ref.worker_id, _slots(ref))
+            return Fetched(_pull(identity, ref.worker_id, node, deadline), ref.worker_id, _slots(ref))
         except LoadError:
             raise CacheError(f"they did not arrive within {PATIENCE_SECONDS} s") from None
         except SourceError as error:
@@ -67,8 +66,10 @@ def _candidates(identity: SourceIdentity, slot: str, node: Node) -> list[p2p_pb2
     return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), node.settings)
 
 
-def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust, deadline: float) -> torch.Tensor:
-    source = reach(node.registry, identity, 0, worker_id, node.settings, trust.admits)
+def _pull(identity: SourceIdentity, worker_id: str, node: Node, deadline: float) -> torch.Tensor:
+    # A network that is trusted with weights is not thereby trusted with code.
+    settings = node.settings.model_copy(update={"trusted_network": False})
+    source = reach(node.registry, identity, 0, worker_id, settings)
     size = source.description.hints.get(SIZE_HINT, "")
     if not (size.isascii() and size.isdigit() and len(size) < 20 and int(size)):
         raise SourceError("it does not say how large its archive is")
@@ -76,8 +77,8 @@ def _pull(identity: SourceIdentity, worker_id: str, node: Node, trust: Trust, de
     archive, failures = host_buffer(int(size)), dict[str, str]()
     source.check_layout(weights := as_weights(archive))
     shard = Shard(identity, 0, weights, source.manifest, {SIZE_HINT: size})
-    settings = node.settings.model_copy(update={"transfer_timeout": deadline - time.monotonic()})
-    complete, relay = Pull(shard, [source], {}, failures, node.registry, settings, trust.admits).run()
+    settings = settings.model_copy(update={"transfer_timeout": deadline - time.monotonic()})
+    complete, relay = Pull(shard, [source], {}, failures, node, settings).run()
     if relay:
         relay.withdraw()
     if not complete:

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from modelexpress import p2p_pb2 as pb
-from modelexpress.access import tls, tokens
-from modelexpress.errors import ModelExpressError, RegistryError
+from modelexpress.access import hosts, tls, tokens
+from modelexpress.errors import ModelExpressError, RegistryError, TokenError
 from modelexpress.registry.client import Connection
+from modelexpress.registry.trust import demands_token
 from modelexpress.settings import Address, Settings
 from modelexpress.text import size_text, table
 from modelexpress.transport.nics import Port, active_ports
@@ -75,11 +76,12 @@ def _registry(settings: Settings) -> Iterator[Check]:
     try:
         registry.call("ListSources", request)
         has_swarm = registry.call_swarm("ListPulls", swarm_pb2.ListPullsRequest()) is not None
-        host = settings.worker_host or registry.local_host()
+        token = _token(settings)
+        host = registry.worker_host()
     except RegistryError as error:
-        if "UNAUTHENTICATED" in str(error):
+        if isinstance(error, TokenError):
             yield Check("registry", "ok", f"{registry.address} answers")
-        yield Check("token" if "UNAUTHENTICATED" in str(error) else "registry", "fail", str(error))
+        yield Check("token" if isinstance(error, TokenError) else "registry", "fail", str(error))
         return
     if has_swarm:
         yield Check("registry", "ok", f"{registry.address} answers; peers will reach this host at {host}")
@@ -87,18 +89,21 @@ def _registry(settings: Settings) -> Iterator[Check]:
         yield Check(
             "registry", "warn", f"{registry.address} has no swarm service: no relaying, and no cold-start claim"
         )
+    yield token
+
+
+def _token(settings: Settings) -> Check:
+    if settings.is_closed:
+        is_local = hosts.is_loopback(Address.parse(settings.server_address).host)
+        return Check("token", "ok" if is_local else "fail", f"none, so peers are this host's only. {hosts.HOW_TO_OPEN}")
     if not tokens.tokens(settings):
-        status: Literal["ok", "warn"] = "ok" if tokens.is_loopback(host) else "warn"
-        yield Check("token", status, f"none: anyone who can connect to {host} can read the weights")
-        return
-    try:
-        Connection(registry.address, settings.model_copy(update=_NO_TOKEN), 3).call("ListSources", request)
-        yield Check("token", "warn", "set here, but the registry also answers callers without one")
-    except RegistryError:
-        yield Check("token", "ok", "accepted, and required")
-
-
-_NO_TOKEN = {"auth_token": "", "auth_token_path": ""}
+        if settings.tls_mutual:
+            return Check("token", "ok", "none; callers show a certificate instead")
+        return Check("token", "warn", "none, and MX_TRUSTED_NETWORK lets anyone who can connect read the weights")
+    if demands_token(settings):
+        return Check("token", "ok", "accepted, and required")
+    effect = "" if settings.trusted_network or settings.tls_dir else ", so nothing is pulled from other hosts"
+    return Check("token", "warn", f"set here, but the registry also answers callers without one{effect}")
 
 
 def _tls(settings: Settings) -> Check:

@@ -8,6 +8,7 @@ import signal
 
 from prometheus_client import start_http_server
 
+from modelexpress.access.hosts import require_may_listen
 from modelexpress.errors import SettingsError
 from modelexpress.registry import metrics
 from modelexpress.registry.memory_store import MemoryStore
@@ -19,6 +20,7 @@ from modelexpress.settings import Address, Settings
 def run(host: str, port: int, store_url: str | None) -> None:
     settings, host = Settings(), host.strip("[]")
     logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(message)s")
+    require_may_listen(host, settings)  # Before the metrics port opens.
     store = open_store(store_url or _url_from_environment(), settings)
     # Each worker keeps a connection open, and the usual soft limit is 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

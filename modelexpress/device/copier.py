@@ -24,8 +24,8 @@ class Copier:
         self._mark: Any = None
 
     def start(self, to: Ints, to_device: torch.device, source: Ints, source_device: torch.device, length: Ints) -> None:
-        rows = np.stack([to, source, length], axis=1)
-        is_large = length >= (_WORTH_A_CALL if self._kernels else 1)
+        rows = _joined(to, source, length)
+        is_large = rows[:, 2] >= (_WORTH_A_CALL if self._kernels else 1)
         small = rows[~is_large]
         self.wait()
         with self._stream.current():
@@ -49,3 +49,10 @@ class Copier:
         mark, self._mark = self._mark, None
         if mark is not None:
             self._stream.wait(mark)
+
+
+def _joined(to: Ints, source: Ints, length: Ints) -> Ints:
+    """A row for each run of fragments that follow each other on both sides, as the pieces of one tensor do."""
+    opens = np.ones(len(length), bool)
+    opens[1:] = (to[1:] != to[:-1] + length[:-1]) | (source[1:] != source[:-1] + length[:-1])
+    return np.stack([to[opens], source[opens], np.add.reduceat(length, np.flatnonzero(opens))], axis=1)

@@ -121,8 +121,8 @@ def kernels_for(accelerator: Accelerator) -> ModuleType | None:
         _prove(accelerator, kernels)
     except Exception as error:  # noqa: BLE001  Triton's compilers and drivers raise errors of every kind.
         log.warning(
-            "digests of %s memory go through the host, which is slower, because Triton cannot run here (%s: %s). "
-            "Install Triton and a C compiler.",
+            "digests of %s memory go through the host, which is slower, because our kernels do not work here (%s: %s). "
+            "They need Triton and a C compiler.",
             accelerator.device,
             type(error).__name__,
             error,

@@ -1,12 +1,17 @@
 """Lists of memory ranges, as arrays: a batch may hold thousands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+
+
+def addresses(pointers: Iterable[int]) -> Ints:
+    """An XPU's pointers have their top bit set. As negative numbers they add up alike, and torch takes them so."""
+    return np.fromiter(pointers, np.uint64).view(np.int64)
 
 
 class Fragments(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import platform
 import re
@@ -16,7 +15,7 @@ import torch
 from modelexpress import p2p_pb2
 from modelexpress.artifacts.exchange import Exchange
 from modelexpress.artifacts.kinds import KINDS
-from modelexpress.artifacts.trust import Trust
+from modelexpress.artifacts.trust import require_guard
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import platform_facts
 from modelexpress.errors import CacheError, ModelExpressError, RegistryError, SettingsError
@@ -67,9 +66,10 @@ class Caches:
     def _open(self, settings: Settings, describe: Callable[[], Description]) -> None:
         node = shared_node(settings)
         try:
-            trust = Trust(node)
+            require_guard(node)
+            is_reachable = True
         except RegistryError as error:  # It may be back by the time that we have caches to share.
-            trust = None
+            is_reachable = False
             _warn("caches not installed", error)
         model, key, root, slot, device = describe()
         own_kinds = [kind for kind in KINDS if kind.engine in (None, model.backend_framework)]
@@ -82,8 +82,8 @@ class Caches:
             kinds = [kind for kind in own_kinds if kind.follows_engine == follows_engine]
             self._exchanges.append(exchange := Exchange(identity, kinds, root, slot if follows_engine else "any", node))
             self._warming.append(exchange)
-            if trust:
-                _or_warn("caches not installed", functools.partial(exchange.install, trust))
+            if is_reachable:
+                _or_warn("caches not installed", exchange.install)
 
     def warmed_up(self) -> None:
         while self.notes:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from modelexpress.errors import RefitError, SettingsError
+from modelexpress.frameworks.live_model import DroppedWrites, allow_generating, refuse_to_generate
 from modelexpress.peer.node import Node
 from modelexpress.refit import names
 from modelexpress.refit.receiver import Receiver, Tensors
@@ -36,7 +37,7 @@ class CheckpointEngine:
         self._run = run if run == "" else names.checked("run", run)
         self._session, self._refits = "", 0
         self._trainer: Trainer | None = None
-        self._rollout: tuple[Receiver, _Vote] | None = None
+        self._rollout: tuple[Receiver, _Vote, _Vote] | None = None
         self._owned = contextlib.ExitStack()
 
     def get_target_weight_layout(self) -> None:
@@ -58,9 +59,14 @@ class CheckpointEngine:
         self._owned.callback(node.close)
         receiver = Receiver(run, node)
         self._owned.callback(receiver.close)
-        vote = _Vote(f"nemo-rl-{self._session}/votes", rollout_rank, rollout_world_size, node)
-        self._owned.callback(vote.close)
-        self._rollout = receiver, vote
+        # Each step has its own votes, since a rank may still be counting the first when another casts its second.
+        pulled, installed = (
+            self._owned.enter_context(
+                contextlib.closing(_Vote(self._session, step, rollout_rank, rollout_world_size, node))
+            )
+            for step in ("pull", "install")
+        )
+        self._rollout = receiver, pulled, installed
 
     def _join(self, metadata: _Metadata) -> str:
         """NeMo-RL passes no step, so both sides count refits, under a name that no earlier set-up has used."""
@@ -83,22 +89,33 @@ class CheckpointEngine:
         """The first refit yields every tensor twice: as a stand-in that records what is read, then with its values."""
         if not self._rollout:
             raise RefitError("this engine cannot receive. Call init_rollout_process_group first.")
-        (receiver, vote), name = self._rollout, self._next_version()
-        caution = ""
-        try:
-            with vote.on(name), receiver.run.attending(name, is_awaited=False):
+        (receiver, pulled, installed), name = self._rollout, self._next_version()
+        with installed.on(name, f"this rank will not generate from version {name}"), self._keeping_up(receiver.run):
+            with pulled.on(name, f"version {name} was not installed"), receiver.run.attending(name, is_awaited=False):
                 version = receiver.run.find(name, expected=True)
                 if not receiver.is_planned(version):
-                    caution = " (planning may have changed this rank's scales, so refit before it generates)"
-                    with receiver.planning(version) as stand_ins:
+                    with receiver.planning(version) as stand_ins, DroppedWrites():
                         for batch in self._batches(stand_ins):
                             yield batch
                 receiver.pull(version)
-        except RefitError as error:
-            raise RefitError(f"{error}{caution}") from None
-        with receiver.tensors() as tensors:
-            for batch in self._batches(tensors):
-                yield batch
+            refuse_to_generate(f"not every rank has installed version {name}")
+            with receiver.tensors() as tensors:
+                for batch in self._batches(tensors):
+                    yield batch
+        allow_generating()
+
+    @contextlib.contextmanager
+    def _keeping_up(self, run: Run) -> Iterator[None]:
+        """If NeMo-RL has left out a call on this side, the version that we ask for is the policy's last one, and
+        not the one that it is sending now."""
+        try:
+            yield
+        finally:
+            status = run.leaders_status()
+            session, _, count = (status.upcoming or status.version if status else "").partition("-")
+            ours, self._refits = self._refits, max(self._refits, int(count) if session == self._session else 0)
+        if self._refits > ours:
+            raise RefitError(f"the policy is at refit {self._refits}, and this rank was at {ours}. Refit again.")
 
     def _batches(self, tensors: Tensors) -> Iterator[Tensors]:
         """For FP8, NeMo-RL quantises a whole batch before it loads any of it."""
@@ -118,24 +135,28 @@ class _Vote:
     """Rollout replicas share no process group. A version is visible only once all of a run's ranks have published
     it, so they vote in a run of their own: each publishes one tensor, whose name is its vote."""
 
-    def __init__(self, run: str, rank: int, world_size: int, node: Node) -> None:
+    def __init__(self, session: str, step: str, rank: int, world_size: int, node: Node) -> None:
+        run, self._step = f"nemo-rl-{session}/{step}-votes", step
         self._ballots = Run(run, node, role="rollout")
         self._voter = Trainer(run, rank, world_size, node.settings.model_copy(update={"transport": "tcp"}))
-        self.close = self._voter.close
+
+    def close(self) -> None:
+        self._voter.close()
 
     @contextlib.contextmanager
-    def on(self, version: str) -> Iterator[None]:
+    def on(self, version: str, refusal: str) -> Iterator[None]:
         """Ends without an error only if it has done so on every rank."""
-        outcome, voter = "failed", self._voter
+        outcome, voter, step = "failed", self._voter, self._step
         try:
             yield
-            outcome = "pulled"
+            outcome = "done"
         finally:
             voter.publish(version, {f"{voter.rank} {outcome}": Slice(torch.zeros(1, device="cpu"), [0], [1])})
-        refusal = f"version {version} was not installed"
         try:
             votes = self._ballots.find(version, expected=True).catalog.forms
         except RefitError as error:
-            raise RefitError(f"{refusal}, since not every rank is known to have pulled it: {error}") from None
-        if failed := [rank for rank in range(voter.world_size) if f"{rank} pulled" not in votes]:
-            raise RefitError(f"{refusal}, since rollout rank {ranges(failed)} could not pull it. See the error there.")
+            raise RefitError(f"{refusal}, since not every rank is known to have finished its {step}: {error}") from None
+        if failed := [rank for rank in range(voter.world_size) if f"{rank} done" not in votes]:
+            raise RefitError(
+                f"{refusal}, since rollout rank {ranges(failed)} could not {step} it. See the error there."
+            )

@@ -1,10 +1,11 @@
-"""Why two identities have different ids."""
+"""Why two identities do not match."""
 
 from typing import NamedTuple
 
 from modelexpress.identity.source import SourceIdentity
 
 _EXTRA = "extra_parameters."
+_FIELDS_NAMED = 6
 
 
 class Difference(NamedTuple):
@@ -14,10 +15,20 @@ class Difference(NamedTuple):
 
 
 def differences(left: SourceIdentity, right: SourceIdentity) -> list[Difference]:
-    """Empty exactly when the ids are equal, so case does not count."""
+    """Empty exactly when they match. Case counts, though two ids may be equal in spite of it."""
     ours, theirs = _flat(left), _flat(right)
     both = (Difference(name, ours.get(name), theirs.get(name)) for name in {**ours, **theirs})
-    return [found for found in both if _hashed(found.left) != _hashed(found.right)]
+    return [found for found in both if found.left != found.right]
+
+
+def difference_text(ours: SourceIdentity, theirs: SourceIdentity) -> str:
+    fields = [
+        f"{name[:80]} ({shown(here)[:100]} here, {shown(there)[:100]} there)"
+        for name, here, there in differences(ours, theirs)
+    ]
+    if len(fields) > _FIELDS_NAMED:
+        fields[_FIELDS_NAMED:] = [f"and {len(fields) - _FIELDS_NAMED} more"]
+    return ", ".join(fields)
 
 
 def shown(value: str | int | None) -> str:
@@ -26,10 +37,5 @@ def shown(value: str | int | None) -> str:
 
 def _flat(identity: SourceIdentity) -> dict[str, str | int]:
     fields = identity.to_dict()
-    for name, value in fields.pop("extra_parameters").items():
-        fields.setdefault(_EXTRA + name.lower(), value)
-    return fields
-
-
-def _hashed(value: str | int | None) -> object:
-    return value.lower() if isinstance(value, str) else value
+    extras = fields.pop("extra_parameters")
+    return fields | {_EXTRA + name: value for name, value in extras.items()}

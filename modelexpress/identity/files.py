@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-import time
 from pathlib import Path
+
+from modelexpress.identity.stamps import stamp
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 # Trainers leave these beside the weights, and no engine loads them.
@@ -38,12 +39,17 @@ def list_files(folder: Path) -> list[str]:
     return sorted(filter(decides_weights, names))
 
 
-def fingerprint(folder: Path, names: list[str]) -> str:
-    """Covers names, sizes, modification seconds, safetensors headers and 64 KiB of each file."""
+def fingerprint(folder: Path, names: list[str]) -> str | None:
+    """Equal only for the very same files, or None where the file system cannot show that.
+
+    It covers their names, stamps and safetensors headers, and 64 KiB of each.
+    """
     digest = hashlib.sha256()
     for name in names:
-        size, second = _settled_stat(folder / name)
-        digest.update(os.fsencode(f"{name}\0{size}\0{second}\0"))
+        if not (stamped := stamp(folder / name)):
+            return None
+        size = (folder / name).stat().st_size
+        digest.update(os.fsencode(f"{name}\0{stamped}\0"))
         with open(folder / name, "rb", buffering=0) as file:
             if name.endswith(".safetensors"):
                 length = int.from_bytes(file.read(8), "little")
@@ -52,13 +58,3 @@ def fingerprint(folder: Path, names: list[str]) -> str:
             for offset in sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)}):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()[:32]
-
-
-def _settled_stat(path: Path) -> tuple[int, int]:
-    """Waits out the second in which a file was written, since another edit in it would not show."""
-    # File times come from a coarser clock, which may lag by a tick.
-    remaining = int(path.stat().st_mtime) + 1.02 - time.time()
-    if 0 < remaining <= 1.02:
-        time.sleep(remaining)
-    stat = path.stat()
-    return stat.st_size, int(stat.st_mtime)

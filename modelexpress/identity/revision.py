@@ -1,17 +1,20 @@
 """Names a checkpoint and its content, wherever it is kept."""
 
+import functools
+import logging
 import os
 import re
 from pathlib import Path
 
 from modelexpress.errors import IdentityError
+from modelexpress.identity import hub
 from modelexpress.identity.files import fingerprint, holds_weights, list_files
 from modelexpress.identity.objects import is_object_uri, object_revision
-from modelexpress.identity.seal import SEAL_NAME, check_seal
+from modelexpress.identity.seal import SEAL_NAME, check_seal, seal_command
 from modelexpress.identity.source import exact
 
-_COMMIT = "[0-9a-f]{40}"
-_HUB_SNAPSHOT = re.compile(rf".*/models--(?P<repo>[^/]+)/snapshots/(?P<commit>{_COMMIT})")
+log = logging.getLogger(__name__)
+
 _FINGERPRINT = "files-"
 
 
@@ -21,35 +24,37 @@ def model_name(location: str) -> str:
     if not os.path.exists(location):
         return location
     path = os.path.abspath(location)
-    snapshot = _HUB_SNAPSHOT.fullmatch(path)
+    snapshot = hub.SNAPSHOT.fullmatch(path)
     return snapshot["repo"].replace("--", "/") if snapshot else os.path.basename(path)
 
 
-def revision_of(location: str, *, override: str = "", commit: str = "") -> str:
+def revision_of(location: str, *, override: str = "", commit: str = "", hub_cache: str | None = None) -> str:
     """`location` is a folder, a file, an object-store URI, or a Hub id that the engine pinned to `commit`."""
     if override:
         return exact(override)
     if is_object_uri(location):
         return object_revision(location)
     if not os.path.exists(location):
-        if not re.fullmatch(_COMMIT, commit):
+        if not re.fullmatch(hub.COMMIT, commit):
             raise IdentityError(
                 f"{location} is not a local path and was not resolved to a Hub commit, and a branch can move. "
                 "Pass a commit as the revision, or set MX_MODEL_REVISION."
             )
-        return commit
-    if snapshot := _HUB_SNAPSHOT.fullmatch(os.path.abspath(location)):
-        return snapshot["commit"]
+        # The engine will read whatever the cache already holds, which may have been edited.
+        location = str(hub.cached_snapshot(location, commit, hub_cache))
     try:
-        return _local_revision(Path(location))
+        return _local_revision(Path(os.path.abspath(location)))
     except OSError as error:
         raise IdentityError(f"cannot read the checkpoint in {location}: {error}") from None
 
 
 def _local_revision(path: Path) -> str:
     if path.is_file():
-        return _FINGERPRINT + fingerprint(path.parent, [path.name])
+        return _very_same_files(path.parent, [path.name], remedy="set MX_MODEL_REVISION")
     names = list_files(path)
+    if (snapshot := hub.SNAPSHOT.fullmatch(str(path))) and hub.is_untouched_snapshot(path, names):
+        return snapshot["commit"]
+    # A seal comes before the records of a download, since copies of the folder can match it and cannot match them.
     if (path / SEAL_NAME).exists():
         return check_seal(path, names)
     if not any(map(holds_weights, names)):
@@ -57,7 +62,22 @@ def _local_revision(path: Path) -> str:
             f"{path} holds neither weight files nor a seal. Run `modelexpress seal` on the full checkpoint "
             f"and copy {SEAL_NAME} here, or set MX_MODEL_REVISION."
         )
-    return _FINGERPRINT + fingerprint(path, names)
+    return hub.local_dir_revision(path, names) or _very_same_files(path, names, f"run `{seal_command(path)}`")
+
+
+def _very_same_files(folder: Path, names: list[str], remedy: str) -> str:
+    if not (found := fingerprint(folder, names)):
+        raise IdentityError(
+            f"nothing shows which bytes {folder} holds, since its file system keeps no real change times. "
+            f"To share it, {remedy}, for a read-only image before it is built."
+        )
+    _explain_once(folder, remedy)
+    return _FINGERPRINT + found
+
+
+@functools.cache
+def _explain_once(folder: Path, remedy: str) -> None:
+    log.info("%s matches only replicas that mount these very files. For copies to match too, %s.", folder, remedy)
 
 
 def has_only_a_seal(location: str) -> bool:
@@ -69,4 +89,4 @@ def advice(revision: str) -> str:
     """What to add to a report that no source has this revision."""
     if not revision.startswith(_FINGERPRINT):
         return ""
-    return "a copied checkpoint has new file times, and matches only after `modelexpress seal`"
+    return "copies of a local checkpoint match only after `modelexpress seal DIR`"

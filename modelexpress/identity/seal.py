@@ -1,11 +1,10 @@
 """A seal records a checkpoint's full content digests, so that copies of it share one revision."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import logging
 import os
+import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,10 +14,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from modelexpress.errors import IdentityError
 from modelexpress.identity.files import holds_weights, list_files
+from modelexpress.identity.hashes import HASHING_THREADS, remembered_sha256, sha256
+from modelexpress.identity.stamps import stamp
 
-log = logging.getLogger(__name__)
-
-_HASHING_THREADS = 8
 SEAL_NAME = "modelexpress.seal.json"
 SEAL_VERSION = 1
 
@@ -27,6 +25,8 @@ class SealedFile(BaseModel):
     size: int
     mtime_ns: int
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    # It spares the hosts of a shared volume from hashing the very file that was sealed.
+    stamp: str | None = None
 
 
 class Seal(BaseModel):
@@ -44,7 +44,7 @@ def write_seal(folder: Path, progress: Callable[[int], None] = lambda nbytes: No
     draft = folder / f".{SEAL_NAME}.{os.getpid()}"
     try:
         draft.touch()  # Fail on a read-only folder now, not after reading all of it.
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:
             files = dict(zip(names, pool.map(lambda name: _measure(folder / name, progress), names), strict=True))
         seal = Seal(version=SEAL_VERSION, revision=_revision(files), files=files)
         draft.write_text(seal.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -63,7 +63,7 @@ def check_seal(folder: Path, names: list[str]) -> str:
     if any(map(holds_weights, names)):
         for name in sorted(seal.files.keys() ^ set(names)):
             raise _refusal(folder, f"{name} is {'missing' if name in seal.files else 'not in it'}")
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:
             unchanged = list(pool.map(lambda name: _unchanged(folder / name, seal.files[name]), names))
         for name, fits in zip(names, unchanged, strict=True):
             if not fits:
@@ -92,8 +92,12 @@ def _read(folder: Path) -> Seal:
 def _refusal(folder: Path, cause: str) -> IdentityError:
     return IdentityError(
         f"the seal {folder / SEAL_NAME} is refused: {cause}. "
-        f"If the checkpoint is as you want it, run: modelexpress seal {folder}"
+        f"If the checkpoint is as you want it, run: {seal_command(folder)}"
     )
+
+
+def seal_command(folder: Path) -> str:
+    return shlex.join(["modelexpress", "seal", str(folder)])
 
 
 def _revision(files: dict[str, SealedFile]) -> str:
@@ -101,53 +105,13 @@ def _revision(files: dict[str, SealedFile]) -> str:
     return "seal-" + hashlib.sha256(listing.encode()).hexdigest()[:32]
 
 
-def _measure(path: Path, progress: Callable[[int], None] = lambda nbytes: None) -> SealedFile:
-    before = path.stat()
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-            progress(len(block))
-    after = path.stat()
-    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise IdentityError(f"{path} changed while it was being read. Wait for its writer to finish.")
-    return SealedFile(size=after.st_size, mtime_ns=after.st_mtime_ns, sha256=digest.hexdigest())
+def _measure(path: Path, progress: Callable[[int], None]) -> SealedFile:
+    stamped, stat = stamp(path), path.stat()
+    return SealedFile(size=stat.st_size, mtime_ns=stat.st_mtime_ns, sha256=sha256(path, progress), stamp=stamped)
 
 
 def _unchanged(path: Path, sealed: SealedFile) -> bool:
-    stat = path.stat()
-    if stat.st_size != sealed.size:
+    if path.stat().st_size != sealed.size:
         return False
-    # tar and some file systems keep whole seconds only.
-    if stat.st_mtime_ns in (sealed.mtime_ns, sealed.mtime_ns - sealed.mtime_ns % 10**9):
-        return True
-    state = f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    return _hash_once(path, state) == sealed.sha256
-
-
-_hashed: dict[str, str] = {}
-
-
-def _hash_once(path: Path, state: str) -> str:
-    """Remembers the digest in the user's cache. The lock lets one rank of a host do the reading."""
-    if state not in _hashed:
-        try:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "modelexpress", "sha256-v1")
-            cache.mkdir(parents=True, exist_ok=True)
-            with (cache / hashlib.sha256(os.fsencode(state)).hexdigest()).open("a+", errors="replace") as note:
-                fcntl.flock(note, fcntl.LOCK_EX)
-                note.seek(0)
-                _hashed[state] = note.read()
-                if len(_hashed[state]) != 64:
-                    del _hashed[state]
-                    _hashed[state] = _hash(path)
-                    note.truncate(0)
-                    note.write(_hashed[state])
-        except (OSError, RuntimeError):  # No home folder, or a read-only one.
-            _hashed[state] = _hashed.get(state) or _hash(path)
-    return _hashed[state]
-
-
-def _hash(path: Path) -> str:
-    log.warning("reading all of %s, since its time is not the seal's. Copy with times preserved to avoid this.", path)
-    return _measure(path).sha256
+    is_the_very_file = sealed.stamp is not None and sealed.stamp == stamp(path)
+    return is_the_very_file or remembered_sha256(path) == sealed.sha256

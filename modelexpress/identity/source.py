@@ -49,8 +49,8 @@ class _FrozenDict(dict[str, str]):
 class SourceIdentity:
     """Workers with equal identities hold the same bytes at equal ranks.
 
-    The hash ignores case, so pass a case-sensitive value as a hex digest. A size of 0 means "not stated",
-    as it does on the wire.
+    The hash ignores case, as upstream's does, so a target also compares the source's identity itself. A size of 0
+    means "not stated", as it does on the wire.
     """
 
     mx_version: str = IDENTITY_VERSION

@@ -4,7 +4,7 @@ import functools
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
@@ -123,21 +123,11 @@ def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> li
     return sorted(refs, key=lambda ref: ref.updated_at < recent)
 
 
-def reach(
-    registry: Connection,
-    identity: SourceIdentity,
-    rank: int,
-    worker_id: str,
-    settings: Settings,
-    admits: Callable[[str], bool] = bool,
-) -> Source:
-    """`admits` is asked about the source's endpoint first."""
-    source_id = identity.mx_source_id
-    record = registry.call("GetMetadata", pb.GetMetadataRequest(mx_source_id=source_id, worker_id=worker_id))
-    if (endpoint := record.worker.worker_grpc_endpoint) and not admits(endpoint):
-        raise SourceError("it is on another host, which needs a token")
-    source = Source(worker_id, endpoint, settings)
+def reach(registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, settings: Settings) -> Source:
+    record = registry.call(
+        "GetMetadata", pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
+    )
+    source = Source(worker_id, record.worker.worker_grpc_endpoint, settings)
     # The registry is only a directory: the source's own word decides.
-    if (source.description.mx_source_id, source.description.rank) != (source_id, rank):
-        raise SourceError("it holds another shard than its record says")
+    source.check_identity(identity, rank)
     return source

@@ -22,6 +22,7 @@ from modelexpress.peer.turn import Turn
 from modelexpress.peer.vote import Ballot, Verdict
 from modelexpress.registry.catalog import near_miss
 from modelexpress.text import plain
+from modelexpress.transport.reach import host_label
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
@@ -137,7 +138,7 @@ class Load:
         """Raises LoadError, on every rank at once, when storage is the way."""
         named = self._agree.on(self._identify)
         owner = self._target.vote(Ballot(Verdict.GO, new_name())).text
-        turn = Turn(named.node.registry, named.node.settings, named.identity.mx_source_id, owner)
+        turn = Turn(named.node, named.identity.mx_source_id, owner)
         pulls = 0
         while True:
             try:
@@ -156,6 +157,7 @@ class Load:
             self._wait(named, turn, reason, kind)
 
     def _find(self, named: _Named, turn: Turn) -> list[Source]:
+        named.node.require_open()
         try:
             return [] if self._manifest else named.finder.find()
         except RegistryError as error:
@@ -166,7 +168,9 @@ class Load:
     def _wait(self, named: _Named, turn: Turn, reason: str, kind: str) -> None:
         target = self._target
         self._agree.on(lambda: self._stop_if_waiting_is_vain(named.finder, reason))
-        scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)))
+        # A worker that keeps to its own host neither waits for other hosts nor makes them wait.
+        place = f" on {host_label()}" if named.node.settings.is_closed else ""
+        scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(named.finder.refused)) + place)
         outcome = self._agree.on_text(
             lambda: turn.wait(scope, can_load=target.can_read_storage) if target.is_leader else ""
         )
@@ -205,7 +209,7 @@ class Load:
                 break
             shard = Shard(named.identity, named.rank, self._weights, first.manifest, dict(first.description.hints))
             known = [source for source in sources if source.manifest.id == manifest_id]
-            pull = Pull(shard, known, self._receipts, named.finder.failures, node.registry, node.settings)
+            pull = Pull(shard, known, self._receipts, named.finder.failures, node)
             complete, self.share = pull.run()
             self._transfer_seconds += pull.transfer_seconds
             self._manifest = first.manifest if complete else None

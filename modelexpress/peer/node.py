@@ -1,10 +1,12 @@
 """What a worker owns: its registry connection and its shares."""
 
+import contextlib
 import functools
 import multiprocessing.util
 import threading
+from collections.abc import Callable, Iterator
 
-from modelexpress.errors import SettingsError
+from modelexpress.errors import LoadError, SettingsError
 from modelexpress.peer import metrics
 from modelexpress.peer.share import Shard, Share
 from modelexpress.registry.client import Connection
@@ -24,16 +26,36 @@ class Node:
         self.settings = settings
         self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
         self.shares: list[Share] = []
-        self._lock = threading.Lock()
+        self.is_closed = False
+        self._interrupts: set[Callable[[], None]] = set()
+        # A signal handler may close us while its thread holds this.
+        self._lock = threading.RLock()
         start_spares(settings)
         # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise LoadError("this worker has been closed")
+
+    @contextlib.contextmanager
+    def interrupting_on_close(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self.require_open()
+            self._interrupts.add(interrupt)
+        try:
+            yield
+        finally:
+            self._interrupts.discard(interrupt)
 
     def open(self, shard: Shard) -> Share:
         return Share(shard, self.registry, self.settings)
 
     def publish(self, share: Share, summary: peer_pb2.Summary) -> None:
         with self._lock:
+            if self.is_closed:
+                share.withdraw()
+            self.require_open()
             self.shares = [*self.shares, share]
         share.publish(summary)
         close_spares(self.settings)
@@ -44,6 +66,10 @@ class Node:
             self.shares = [other for other in self.shares if other is not share]
 
     def _close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+        for interrupt in list(self._interrupts):
+            interrupt()
         for share in self.shares:
             self.drop(share)
         close_spares(self.settings)

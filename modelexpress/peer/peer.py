@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from modelexpress.errors import LoadError, SettingsError, WeightsError
+from modelexpress.errors import IdentityError, LoadError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity, is_index
+from modelexpress.peer.calls import Calls
 from modelexpress.peer.load import Load
 from modelexpress.peer.node import Node
 from modelexpress.peer.report import LoadReport
@@ -16,6 +17,7 @@ from modelexpress.peer.vote import Ballot
 from modelexpress.settings import Settings
 from modelexpress.weights.backup import Backup
 from modelexpress.weights.discover import Model, check_model, discover, require_memory
+from modelexpress.weights.gaps import without_gaps
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -28,7 +30,7 @@ class Peer:
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
         self._node = Node(self._settings) if self._settings.server_address else None
-        self._closed = False
+        self._calls = Calls()
 
     def __enter__(self) -> "Peer":
         return self
@@ -37,20 +39,24 @@ class Peer:
         self.close()
 
     def close(self) -> None:
-        """Withdraws every share. Afterwards the weights may change or be freed."""
-        self._closed = True
-        if self._node:
-            self._node.close()
+        """Withdraws every share, and ends any load in another thread. Afterwards the weights may change or be freed.
+
+        A `fallback` that has already begun is the caller's own code, and is not waited for.
+        """
+        with self._calls.closing():
+            if self._node:
+                self._node.close()
 
     def share(self, identity: SourceIdentity, rank: int, weights: Model) -> None:
         """Offers weights that are already in place. Readers refuse them if they change afterwards."""
-        self._check(identity, rank, weights)
-        node, state = self._node or Node(self._settings), _discover(weights)
-        share = node.open(Shard(identity, rank, state, state.take_manifest()))
-        for older in node.shares:
-            if (older.shard.identity, older.shard.rank) == (identity, rank):
-                node.drop(older)
-        node.publish(share, peer_pb2.Summary())
+        with self._calls.under_way():
+            self._check(identity, rank, weights)
+            node, (state, _) = self._node or Node(self._settings), _discover(weights)
+            share = node.open(Shard(identity, rank, state, state.take_manifest()))
+            for older in node.shares:
+                if (older.shard.identity, older.shard.rank) == (identity, rank):
+                    node.drop(older)
+            node.publish(share, peer_pb2.Summary())
 
     def load(
         self, identity: SourceIdentity, rank: int, weights: Model, fallback: Callable[[], object] | None = None
@@ -59,11 +65,15 @@ class Peer:
 
         A failed pull may have overwritten anything that a state dict holds, so `fallback` must load all of it.
         """
-        self._check(identity, rank, weights)
-        if fallback is not None and not callable(fallback):
-            raise SettingsError(f"fallback must be a function that loads the weights, not {fallback!r}")
-        self._withdraw_shares_of(weights)
-        return Load(_InPlace(lambda: self._node or Node(self._settings), identity, rank, weights, fallback)).run()
+        with self._calls.under_way():
+            self._check(identity, rank, weights)
+            if fallback is not None and not callable(fallback):
+                raise SettingsError(f"fallback must be a function that loads the weights, not {fallback!r}")
+            self._withdraw_shares_of(weights)
+            target = _InPlace(
+                lambda: self._node or Node(self._settings), identity, rank, weights, fallback, self._calls
+            )
+            return Load(target).run()
 
     def _withdraw_shares_of(self, weights: Model) -> None:
         if self._node and self._node.shares:
@@ -74,19 +84,28 @@ class Peer:
                         self._node.drop(share)
 
     def _check(self, identity: SourceIdentity, rank: int, weights: Model) -> None:
-        if self._closed:
+        if self._calls.is_closed:
             raise SettingsError("this Peer is closed. Make a new one.")
         if not isinstance(identity, SourceIdentity):
             raise SettingsError(f"identity must be a modelexpress.SourceIdentity, not {type(identity)}")
+        if not identity.revision.strip():
+            raise IdentityError(
+                f"the identity of {identity.model_name} has no revision, so it would match any weights of that name. "
+                "Set revision to something that changes whenever they do, such as the Hub commit, "
+                "or the revision that `modelexpress seal DIR` prints."
+            )
         if not is_index(rank):
             raise SettingsError(f"rank must be a whole number of 0 or more, not {rank!r}")
         check_model(weights)
 
 
-def _discover(model: Model) -> Weights:
-    weights = discover(model)
-    require_memory(model, weights)
-    return weights
+def _discover(model: Model) -> tuple[Weights, Callable[[], None]]:
+    """The weights, and what to call once they have been filled."""
+    found = discover(model)
+    require_memory(model, found)
+    weights, copy_back = without_gaps(found)
+    weights.follows_tensors = True
+    return weights, copy_back
 
 
 class _InPlace:
@@ -101,7 +120,9 @@ class _InPlace:
         rank: int,
         model: Model,
         fallback: Callable[[], object] | None,
+        calls: Calls,
     ) -> None:
+        self._calls = calls
         self.can_read_storage = fallback is not None
         self._node, self._identity, self._rank, self._model, self._fallback = node, identity, rank, model, fallback
         self._weights: Weights | None = None
@@ -117,7 +138,8 @@ class _InPlace:
         return self._node(), self._identity, self._rank
 
     def _found(self) -> Weights:
-        self._weights = self._weights or _discover(self._model)
+        if not self._weights:
+            self._weights, self._copy_back = _discover(self._model)
         return self._weights
 
     def claim_scope(self, *, was_refused: bool) -> str:
@@ -128,6 +150,7 @@ class _InPlace:
         return self._found()
 
     def adopt(self) -> None:
+        self._copy_back()
         if self._backup:
             self._backup.close()
         self._backup = None
@@ -138,15 +161,18 @@ class _InPlace:
         self._backup = None
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
+        self._calls.require_open()
         if self._fallback is None:
             identity = self._identity
             raise LoadError(f"cannot load {identity.model_name} ({identity.mx_source_id} rank {self._rank}): {reason}")
         self._weights = None
-        self._fallback()
+        with self._calls.in_callers_code():
+            self._fallback()
 
     def discover_loaded(self) -> Weights:
         """The fallback may have replaced tensors, so they are found anew."""
-        return _discover(self._model)
+        self._calls.require_open()
+        return _discover(self._model)[0]
 
     def hints(self) -> Mapping[str, str]:
         return {}

@@ -6,17 +6,17 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError
 from modelexpress.peer import metrics
 from modelexpress.peer.ledger import Ledger, Receipts
+from modelexpress.peer.node import Node
 from modelexpress.peer.share import Shard, Share
 from modelexpress.peer.source import Worker
 from modelexpress.peer.threads import DaemonExecutor
 from modelexpress.peer.upstream import Upstream
-from modelexpress.registry.client import Connection
 from modelexpress.settings import Settings
 from modelexpress.swarm.board import MOST_UPSTREAMS
 from modelexpress.swarm.timing import sync_delay
@@ -45,20 +45,19 @@ class Pull:
         known: Sequence[Worker],
         receipts: Receipts,
         failures: dict[str, str],
-        registry: Connection,
-        settings: Settings,
-        admits: Callable[[str], bool] = bool,
+        node: Node,
+        settings: Settings | None = None,
     ) -> None:
         """`known` are whole copies, for when the registry assigns none, or the holders of parts, of which it knows
-        nothing. `receipts` and `failures` outlive us. `admits` is asked about each assigned endpoint."""
+        nothing. `receipts` and `failures` outlive us. `settings` replace the node's."""
         self._shard, self._failures = shard, failures
         self._known = [worker for worker in known if worker.part is None]
         self._holders = [worker for worker in known if worker.part is not None]
         random.Random().shuffle(self._holders)
-        self._registry, self._settings, self._admits = registry, settings, admits
+        self._node, self._registry, self._settings = node, node.registry, settings or node.settings
         self._ledger = Ledger(shard.weights, shard.manifest, receipts)
-        self._dialer = Dialer(shard.weights, settings)
-        self._lock = threading.Lock()
+        self._dialer = Dialer(shard.weights, self._settings)
+        self._lock = threading.RLock()  # A signal handler may interrupt us while its thread holds this.
         self._upstreams: dict[str, Upstream] = {}
         self._unreported: list[str] = []
         self._resting: set[str] = set()  # Not to be assigned in the next call.
@@ -71,11 +70,13 @@ class Pull:
 
     def run(self) -> tuple[bool, Share | None]:
         """Whether every piece is in place, and if so the share that has been relaying them."""
+        self._node.require_open()
         self._shard.weights.prepare_to_fill()
         relay = DaemonExecutor().submit(self._open_relay)
         steering = DaemonExecutor().submit(self._steer, relay)
         try:
-            self._watch()
+            with self._node.interrupting_on_close(lambda: self._interrupt(relay)):
+                self._watch()
             if self._error and not self._ledger.complete:
                 raise self._error
         except BaseException:
@@ -108,7 +109,14 @@ class Pull:
                     self._overtaken.add(name)
                     self._resting.add(name)
 
-    def _close(self, relay: Future[Share | None], steering: Future[None], keep: bool) -> tuple[bool, Share | None]:
+    def _interrupt(self, relay: Future[Share | None]) -> None:
+        """From any thread. Afterwards no byte lands and none is served."""
+        self._error = LoadError("this worker has been closed")
+        self._fence()
+        if share := relay.result():
+            share.withdraw()
+
+    def _fence(self) -> None:
         with self._lock:
             self._ledger.ended.set()
             for upstream in self._upstreams.values():
@@ -116,15 +124,28 @@ class Pull:
         self._wake.set()
         # An upstream that is still connecting is not waited for: it will be given no piece.
         self._ledger.wait_until_fenced()
+
+    def _close(self, relay: Future[Share | None], steering: Future[None], keep: bool) -> tuple[bool, Share | None]:
+        self._fence()
         self._dialer.close()
         self._shard.weights.free_scratch()
         share, complete = relay.result(), keep and self._ledger.complete
         if share and not complete:
             share.withdraw()
+        if self._ledger.complete:
+            # The registry is told that we hold a whole copy, and would go on sending readers after we stop serving.
+            leave = functools.partial(steering.add_done_callback, self._leave_swarm)
+            share.when_withdrawn(leave) if share else leave()
         # Our last word to the registry should come before the share's first heartbeat.
         if wait([steering], _FAREWELL_SECONDS).done and not complete:
             steering.result()
         return complete, share if complete else None
+
+    def _leave_swarm(self, steering: Future[None]) -> None:
+        request = self._shard.membership(self._settings)
+        request.state = request.GONE
+        with contextlib.suppress(RegistryError):
+            self._registry.call_swarm("Sync", request, _FAREWELL_SECONDS)
 
     def _open_relay(self) -> Share | None:
         """Beside the first reads, since registering memory takes a while."""
@@ -174,8 +195,6 @@ class Pull:
         except RegistryError:
             answer = swarm_pb2.SyncResponse()
         workers = [Worker(upstream.worker_id, upstream.endpoint, self._settings) for upstream in answer.upstreams]
-        with self._lock:
-            self._failures |= {w.worker_id: "it is not admitted" for w in workers if not self._admits(w.endpoint)}
         known = {worker.worker_id for worker in self._known}
         self._has_relays |= any(worker.worker_id not in known for worker in workers)
         # The registry may be down, may have restarted, or may have no swarm service.

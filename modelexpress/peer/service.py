@@ -1,7 +1,7 @@
 """The source's side of proto/peer.proto."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 
@@ -33,7 +33,6 @@ class Service:
 
     def listen(self, host: str) -> int:
         _, address = bind_address(host)
-        tokens.warn_if_open(self._settings, "weights", address)
 
         def bind(port: int) -> int:
             try:
@@ -64,10 +63,12 @@ class PeerService(Service):
         layout: Layout,
         leases: Leases,
         exporters: Sequence[Exporter],
+        is_intact: Callable[[], bool],
         settings: Settings,
     ) -> None:
         super().__init__(worker_id, settings, _LARGEST_REQUEST, 4 * MOST_LEASES)
         self._description, self._layout, self._leases, self._exporters = description, layout, leases, exporters
+        self._is_intact = is_intact
         peer_pb2_grpc.add_PeerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
     def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
@@ -80,6 +81,8 @@ class PeerService(Service):
 
     def Lease(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Iterator[pb.LeaseEvent]:
         self._check(request.worker_id, context)
+        if not self._is_intact():
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its weights were freed or moved")
         with contextlib.ExitStack() as stack:
             try:
                 lease = stack.enter_context(self._leases.hold())

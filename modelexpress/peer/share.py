@@ -6,8 +6,8 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from modelexpress import p2p_pb2
 from modelexpress.errors import TransportError
@@ -25,6 +25,7 @@ from modelexpress.transport.choice import one_sided_exporters
 from modelexpress.transport.reach import host_label
 from modelexpress.transport.tcp import TcpExporter
 from modelexpress.weights.manifest import Manifest
+from modelexpress.weights.watch import MemoryWatch
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2, swarm_pb2
 
@@ -88,7 +89,19 @@ class Share:
     def publish(self, summary: peer_pb2.Summary) -> None:
         with self._lock:
             self._summary = summary
-            self._current().publish(summary)
+            self._current().publish(summary, self._give_up)
+
+    def when_withdrawn(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._offer.stack.callback(callback) if self._offer else callback()
+
+    def _give_up(self, tensor: str) -> None:
+        """For good. We let go of the memory too, since whoever moved it wants it back."""
+        with self._lock:
+            if self._offer:
+                log.warning("not sharing %s: the memory of %s was freed or moved", self.shard, tensor)
+                self.withdraw()
+                self.shard.weights.release()
 
     def _current(self) -> "_Offer":
         if self._offer is None:
@@ -109,8 +122,10 @@ class Share:
                 log.warning("not sharing %s: %s changed during %s", self.shard, changed, after)
                 self.withdraw()
             elif self._offer is None:
+                # Under the old name, a goodbye that reaches the registry late would end the new offer.
+                self.shard = replace(self.shard, worker_id=new_name())
                 self._offer = _Offer(self.shard, self._registry, self._settings)
-                self._offer.publish(self._summary)
+                self.publish(self._summary)
                 log.info("sharing %s again after %s", self.shard, after)
 
 
@@ -122,27 +137,36 @@ class _Offer:
         self._lock = threading.Lock()
         self._endpoint = ""
         self._closed = False
+        self._watch: MemoryWatch | None = None
         self.leases = Leases(0, settings.max_upload_rate)
         self._description = peer_pb2.Description(
             mx_source_id=shard.identity.mx_source_id,
             rank=shard.rank,
             manifest=shard.manifest.to_wire(),
             hints=shard.hints,
+            identity=to_wire(shard.identity).SerializeToString(),
         )
         with contextlib.ExitStack() as stack:
             self._tcp = TcpExporter(shard.weights, settings)
             exporters = [self._tcp, *one_sided_exporters(shard.weights, settings, agent)]
             for exporter in exporters:
                 stack.callback(exporter.close)
-            layout = shard.weights.layout
-            self._service = PeerService(shard.worker_id, self._description, layout, self.leases, exporters, settings)
+            self._service = PeerService(
+                shard.worker_id,
+                self._description,
+                shard.weights.layout,
+                self.leases,
+                exporters,
+                self._is_intact,
+                settings,
+            )
             stack.callback(self._service.close)
             stack.callback(self._drain)
-            self._stack = stack.pop_all()
+            self.stack = stack.pop_all()
 
     def listen(self) -> str:
         """Not done at once, because our address depends on the registry's name resolving."""
-        host = self._settings.worker_host or self._registry.local_host()
+        host = self._registry.worker_host()
         with self._lock:
             if self._closed:
                 raise TransportError("the share was withdrawn")
@@ -151,15 +175,21 @@ class _Offer:
                 self._endpoint = str(Address(host, self._service.listen(host)))
             return self._endpoint
 
-    def publish(self, summary: peer_pb2.Summary) -> None:
+    def _is_intact(self) -> bool:
+        return self._watch is None or self._watch.is_intact()
+
+    def publish(self, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
+        self._watch = self._watch or MemoryWatch(self._shard.weights, on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
-        self._stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
+        self.stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
         metrics.SHARES.inc()
-        self._stack.callback(metrics.SHARES.dec)
+        self.stack.callback(metrics.SHARES.dec)
 
     def close(self) -> None:
-        self._stack.close()
+        self.stack.close()
+        if self._watch:  # Last, so that a thread that is about to free the memory waits for the readers to leave.
+            self._watch.close()
 
     def _records(self) -> tuple[p2p_pb2.PublishMetadataRequest, swarm_pb2.SyncRequest]:
         shard, member = self._shard, self._shard.membership(self._settings)

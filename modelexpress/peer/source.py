@@ -6,13 +6,18 @@ from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from modelexpress import limits
+from modelexpress import limits, p2p_pb2
 from modelexpress.access.tls import PEER_NAME
 from modelexpress.access.tokens import credentials
-from modelexpress.errors import BusyError, ConnectionLostError, SettingsError, SourceError
+from modelexpress.errors import BusyError, ConnectionLostError, IdentityError, SettingsError, SourceError
+from modelexpress.identity.difference import difference_text
+from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.registry.convert import from_wire
 from modelexpress.registry.rpc import explain, open_channel
+from modelexpress.registry.trust import require_trusted
 from modelexpress.settings import Address, Settings
 from modelexpress.text import plain
 from modelexpress.weights.layout import Layout
@@ -60,6 +65,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
+        require_trusted(self.address.host, self._settings)
         with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
             yield service(channel)
 
@@ -72,6 +78,16 @@ class Source(Worker):
         with self._stub() as stub:
             self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, credentials(settings))
         self.manifest = Manifest.from_wire(self.description.manifest)
+
+    def check_identity(self, identity: SourceIdentity, rank: int) -> None:
+        if (self.description.mx_source_id, self.description.rank) != (identity.mx_source_id, rank):
+            raise SourceError("it holds another shard than its record says")
+        try:
+            theirs = from_wire(p2p_pb2.SourceIdentity.FromString(self.description.identity))
+        except (DecodeError, IdentityError):
+            raise SourceError("it does not state its exact identity, so it is of an older release") from None
+        if theirs != identity:
+            raise SourceError(f"its id is ours, but it differs in {difference_text(identity, theirs)}")
 
     def check_layout(self, weights: Weights) -> None:
         if self.manifest.layout_digest != weights.layout.digest:

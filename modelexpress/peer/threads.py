@@ -1,11 +1,14 @@
 """Background work that never holds up the end of the process."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+_AT_ONCE = 32
 
 
 class DaemonExecutor(Executor):
@@ -23,3 +26,14 @@ class DaemonExecutor(Executor):
 
         threading.Thread(target=run, name="mx-call", daemon=True).start()
         return future
+
+
+def on_each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """In parallel. Raises only once the calls that it has started have ended."""
+    results: list[R] = []
+    rest = list(items)
+    while rest:
+        batch, rest = [DaemonExecutor().submit(call, item) for item in rest[:_AT_ONCE]], rest[_AT_ONCE:]
+        wait(batch)
+        results += [future.result() for future in batch]
+    return results

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from modelexpress.errors import RegistryError
 from modelexpress.peer.activity import work_done
-from modelexpress.registry.client import Connection
-from modelexpress.settings import Settings
+from modelexpress.peer.node import Node
 from modelexpress.swarm.claim import RENEW_SECONDS
 from modelexpress.swarm.timing import sync_delay
 from modelexpress.text import plain
@@ -26,12 +25,13 @@ _BUSY_BYTES = 256 << 10
 
 
 class Turn:
-    def __init__(self, registry: Connection, settings: Settings, source_id: str, owner: str) -> None:
+    def __init__(self, node: Node, source_id: str, owner: str) -> None:
         self.is_waiting = False
         self._scope = ""
         self._created = time.monotonic()
         self._watch_until = 0.0
-        self._registry, self._settings, self._source_id, self._owner = registry, settings, source_id, owner
+        self._node, self._registry, self._settings = node, node.registry, node.settings
+        self._source_id, self._owner = source_id, owner
         self._waiting_for = ""
         self._waiting_since: float | None = None
 
@@ -47,6 +47,7 @@ class Turn:
         # While a known holder is at work, a restart of the registry or its store is no reason for a second load.
         longest_outage = min(self._settings.storage_stall_timeout, self._settings.wait_timeout)
         while True:
+            self._node.require_open()
             try:
                 answer = self._call(ClaimRequest.TAKE if can_load else ClaimRequest.WATCH)
                 answered_at = time.monotonic()

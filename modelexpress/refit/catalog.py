@@ -1,5 +1,7 @@
 """The tensors of a version, and which rank holds which block of each."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -39,7 +41,7 @@ class Catalog:
             list(self.cuts(name, [boxes.whole(form.shape)]))
 
     def cuts(self, name: str, wanted: Iterable[Box]) -> Iterator[tuple[int, Cut]]:
-        """Each with its rank. Where ranks overlap, the first supplies the block."""
+        """Each with its rank. Where ranks overlap, they agree, and the first supplies the block."""
         rest = list(filter(boxes.volume, wanted))
         for rank, index in self._holders[name]:
             held = self.holdings[rank][index].box
@@ -47,6 +49,23 @@ class Catalog:
             rest = boxes.without(rest, held)
         if rest:
             raise RefitError(f"no trainer rank has published {name}{boxes.text(rest[0])}")
+
+    @functools.cached_property
+    def overlaps(self) -> list[tuple[str, Box, list[tuple[int, int]]]]:
+        """Each block that is in several holdings, with the rank and the index of those."""
+        found = []
+        for name, holders in self._holders.items():
+            by_box: dict[Box, list[tuple[int, int]]] = {}
+            for rank, index in holders:
+                if boxes.volume(box := self.holdings[rank][index].box):
+                    by_box.setdefault(box, []).append((rank, index))
+            found += [(name, box, same) for box, same in by_box.items() if len(same) > 1]
+            # The boxes cover the tensor, so they are disjoint unless they add up to more than it.
+            if sum(map(boxes.volume, by_box)) > boxes.volume(boxes.whole(self.forms[name].shape)):
+                for first, second in itertools.combinations(by_box, 2):
+                    if common := boxes.overlap(first, second):
+                        found.append((name, common, [by_box[first][0], by_box[second][0]]))
+        return found
 
 
 def _by_number(name: str) -> list[str]:

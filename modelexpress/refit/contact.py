@@ -24,8 +24,8 @@ class Contact(Worker):
         with self._stub(TrainerServiceStub) as stub:
             return getattr(stub, method)(request, timeout, credentials(self._settings))
 
-    def status(self) -> pb.TrainerStatus:
-        request = pb.TrainerRequest(worker_id=self.worker_id)
+    def status(self, caller: pb.TrainerStatus | None = None) -> pb.TrainerStatus:
+        request = pb.TrainerRequest(worker_id=self.worker_id, caller=caller)
         status: pb.TrainerStatus = self._call("GetStatus", request, self._settings.stall_timeout)
         if not status.rank < status.world_size <= limits.RECORDS:
             raise SourceError(f"it claims to be rank {status.rank} of {status.world_size}")
@@ -37,6 +37,14 @@ class Contact(Worker):
         if packing.digest(inventory) != digest:
             raise SourceError("it has gone on to other tensors")
         return packing.inventory_from_wire(inventory)
+
+    def digests(self, edition: str, *, group: str = "", cuts: Sequence[packing.Cut] = ()) -> pb.Digests:
+        wire = packing.cuts_to_wire(cuts)
+        request = pb.DigestsRequest(worker_id=self.worker_id, edition=edition, group=group, cuts=wire)
+        answer: pb.Digests = self._call("GetDigests", request, self._settings.transfer_timeout)
+        if len(answer.of_cuts) != len(cuts):
+            raise SourceError("its digests do not fit the request")
+        return answer
 
     def order(self, edition: str, items: Sequence[pb.OrderRequest.Item]) -> Sequence[pb.OrderResponse.Item]:
         for sent in ([pb.OrderRequest.Item(key=item.key, base=item.base) for item in items], items):

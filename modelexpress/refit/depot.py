@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from modelexpress.identity.source import SourceIdentity
 from modelexpress.peer.node import Node
 from modelexpress.peer.share import Shard, Share
 from modelexpress.refit import boxes, delta, packing
+from modelexpress.refit.checksums import Checksums
 from modelexpress.refit.packing import Cut
-from modelexpress.refit.slices import Holding, is_whole, own_part
+from modelexpress.refit.slices import Holding, is_whole, own_part, shared_copy
 from modelexpress.transport.choice import serving_agent
 from modelexpress.weights.memory import host_buffer
 from modelexpress.weights.weights import Weights
@@ -55,6 +57,8 @@ class Depot:
         self._holdings: list[Holding] = []
         self._parcels: dict[str, _Parcel] = {}
         self._base = ""
+        self._group_digests: defaultdict[str, dict[str, str]] = defaultdict(dict)  # By group, then by tensor.
+        self._cut_digests: dict[Cut, str] = {}
 
     def announce(self, version: str) -> None:
         self.status.upcoming = version
@@ -62,13 +66,14 @@ class Depot:
     def fill(self, version: str, weights: Iterable[tuple[str, Any]], base: str, repeat: int) -> None:
         self._withdraw(upcoming=version)
         try:
-            whole_digest = self._copy(weights)
+            with contextlib.closing(Checksums()) as checksums:
+                whole_digest = self._copy(weights, checksums)
         except BaseException:
             self._withdraw()
             raise
         if (holdings := list(self._copies)) != self._holdings:
             self._holdings, self._parcels, self.inventory = holdings, {}, packing.inventory_to_wire(holdings)
-        self._base = base
+        self._base, self._cut_digests = base, {}
         self.status = pb.TrainerStatus(
             rank=self._rank,
             world_size=self._world_size,
@@ -78,11 +83,36 @@ class Depot:
             published_ms=int(time.time() * 1000),
             inventory_digest=packing.digest(self.inventory),
             whole_digest=whole_digest,
+            content_digest=self._content_digest() if self._world_size > 1 else "",
+            group_digests={group: _digest_of(digests.items()) for group, digests in self._group_digests.items()},
         )
 
-    def _copy(self, weights: Iterable[tuple[str, Any]]) -> str:
+    def _content_digest(self) -> str:
+        whole_holdings = [(index, holding.box) for index, holding in enumerate(self._holdings)]
+        return _digest_of(zip(map(str, self._holdings), self._digest_cuts(whole_holdings), strict=True))
+
+    def _digest_cuts(self, cuts: Sequence[Cut]) -> list[str]:
+        """Every reader asks for the same, so each is digested once."""
+        known, checksums = self._cut_digests, Checksums()
+        for cut in set(cuts) - known.keys():
+            known[cut] = checksums.of(self._block(cut))
+        return [known[cut] for cut in cuts]
+
+    def _block(self, cut: Cut) -> torch.Tensor:
+        index, box = cut
+        holding = self._holdings[index]
+        return self._copies[holding][boxes.within(box, holding.box)]
+
+    def digests(self, request: pb.DigestsRequest) -> pb.Digests:
+        with self._lock:
+            self._require(request.edition)
+            of_cuts = self._digest_cuts(self._held_cuts(request.cuts))
+            return pb.Digests(of_group=self._group_digests.get(request.group), of_cuts=of_cuts)
+
+    def _copy(self, weights: Iterable[tuple[str, Any]], checksums: Checksums) -> str:
         """Each tensor is copied before the next is asked for, since a stream may use one buffer for all."""
         spare, self._copies, wholes = self._copies, {}, []
+        self._group_digests.clear()
         for name, value in weights:
             if part := own_part(name, value, self._rank, self._world_size):
                 holding, tensor = part
@@ -93,7 +123,9 @@ class Depot:
                     self._copies[holding] = (_like(tensor) if copy is None else copy).copy_(tensor)
             if is_whole(value):
                 wholes.append((name, str(value.dtype), tuple(value.shape)))
-        return packing.digest(repr(sorted(wholes)).encode())
+            if self._world_size > 1 and (shared := shared_copy(value)):
+                self._group_digests[shared[0]][name] = checksums.of(shared[1])
+        return _digest_of(wholes)
 
     def _withdraw(self, upcoming: str = "") -> None:
         with self._lock:
@@ -127,12 +159,17 @@ class Depot:
         if not edition or edition != self.status.edition:
             raise RefitError("it has gone on to another version")
 
+    def _held_cuts(self, wire: pb.Cuts) -> list[Cut]:
+        holdings, cuts = self._holdings, [(cut.holding, boxes.from_wire(cut.box)) for cut in wire.cuts]
+        if not all(n < len(holdings) and boxes.contains(holdings[n].box, box) and all(box) for n, box in cuts):
+            raise RefitError("the request names slices that it does not hold")
+        return cuts
+
     def _add(self, item: pb.OrderRequest.Item) -> _Parcel:
-        holdings, cuts = self._holdings, [(cut.holding, boxes.from_wire(cut.box)) for cut in item.cuts.cuts]
-        fits = all(n < len(holdings) and boxes.contains(holdings[n].box, box) and all(box) for n, box in cuts)
-        if not fits or packing.digest(item.cuts) != item.key:
-            raise RefitError("the order names slices that it does not hold")
-        parcel = _Parcel(cuts, packing.parcel_bytes(holdings, cuts))
+        cuts = self._held_cuts(item.cuts)
+        if packing.digest(item.cuts) != item.key:
+            raise RefitError("the order's key does not fit its slices")
+        parcel = _Parcel(cuts, packing.parcel_bytes(self._holdings, cuts))
         room = _MOST_COPIES * sum(copy.nbytes for copy in self._copies.values()) + _SPARE_BYTES
         if len(self._parcels) >= _MOST_PARCELS or sum(p.nbytes for p in [*self._parcels.values(), parcel]) > room:
             raise LimitError(f"it serves at most {_MOST_COPIES} rollout layouts and {_MOST_PARCELS:,} parcels at once")
@@ -144,9 +181,8 @@ class Depot:
         parcel.version = parcel.delta_base = ""
         parcel.buffer = new = host_buffer(parcel.nbytes) if old is None or base else old
         with torch.inference_mode():
-            for (index, box), view in zip(parcel.cuts, packing.views(new, self._holdings, parcel.cuts), strict=True):
-                holding = self._holdings[index]
-                view.copy_(self._copies[holding][boxes.within(box, holding.box)])
+            for cut, view in zip(parcel.cuts, packing.views(new, self._holdings, parcel.cuts), strict=True):
+                view.copy_(self._block(cut))
         item = pb.OrderResponse.Item(whole=self._offer(parcel, new))
         if base and old is not None and (changes := delta.encode(old, new)) is not None:
             item.delta.CopyFrom(self._offer(parcel, changes))
@@ -165,6 +201,10 @@ class Depot:
         return pb.OrderResponse.Offer(
             worker_id=shard.worker_id, endpoint=endpoint, bytes=len(buffer), piece_digests=shard.manifest.piece_digests
         )
+
+
+def _digest_of(items: Iterable[tuple[Any, ...]]) -> str:
+    return packing.digest(repr(sorted(items)).encode())
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:

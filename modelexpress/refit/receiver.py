@@ -13,13 +13,14 @@ import torch
 
 from modelexpress.errors import RefitError, SourceError
 from modelexpress.peer.node import Node
+from modelexpress.peer.threads import on_each
 from modelexpress.refit import boxes
 from modelexpress.refit.boxes import Box
 from modelexpress.refit.catalog import Catalog, Form
 from modelexpress.refit.deferred import Replay, Trace
 from modelexpress.refit.names import Stamp
 from modelexpress.refit.packing import Cut
-from modelexpress.refit.run import Run, Version, on_each
+from modelexpress.refit.run import Run, Version
 from modelexpress.refit.stage import Stage
 from modelexpress.text import plain, size_text
 from modelexpress.wire import refit_pb2 as pb

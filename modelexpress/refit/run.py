@@ -3,8 +3,8 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import wait
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,19 +12,18 @@ from modelexpress import p2p_pb2
 from modelexpress.errors import RefitError, RegistryError, SourceError
 from modelexpress.identity.source import short_digest
 from modelexpress.peer.node import Node
-from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.peer.threads import on_each
+from modelexpress.refit import agreement
 from modelexpress.refit.catalog import Catalog
 from modelexpress.refit.contact import Contact
 from modelexpress.refit.names import Stamp, trainer_identity
+from modelexpress.refit.witness import witnesses
 from modelexpress.registry.catalog import listed
 from modelexpress.swarm.timing import sync_delay
 from modelexpress.text import plain, ranges
 from modelexpress.wire.refit_pb2 import TrainerStatus
 
 T = TypeVar("T")
-R = TypeVar("R")
-
-_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -109,17 +108,38 @@ class Run:
         stamp = Stamp(self.name, first.version, first.published_ms, short_digest("".join(editions)))
         digests = [status.inventory_digest for _, status in answers]
         try:
-            if others := [status.rank for _, status in answers if status.whole_digest != first.whole_digest]:
-                raise RefitError(
-                    f"trainer rank {ranges(others)} was given other whole tensors than rank 0. "
-                    "Give a whole tensor to every rank, or pass it as a Slice."
-                )
+            agreement.require_one_publication(answers)
+            agreement.require_equal_copies(answers)
             if not self._catalog or self._catalog[0] != digests:
                 holdings = on_each(lambda answer: answer[0].holdings(answer[1].inventory_digest), answers)
                 self._catalog = digests, Catalog(holdings)
+            agreement.require_equal_overlaps(answers, self._catalog[1])
         except (RefitError, SourceError) as error:
             raise RefitError(plain(f"{stamp} is not available: {error}")) from None
         return Version(stamp, self._catalog[1], [contact for contact, _ in answers], editions)
+
+    def tell_witnesses(self, own: TrainerStatus) -> list[TrainerStatus]:
+        """For a trainer's rank that has just published. Returns the statuses that it has had to ask for, which are
+        of ranks that may have published before it could be told."""
+        with contextlib.suppress(SourceError):
+            if known := self._contacts:
+                on_each(lambda rank: known[rank].status(own), witnesses(len(known)))
+                return []
+        self._contacts = []
+        answers = self._survey()[0]
+        # While an older trainer of this name is still closing, we cannot tell its ranks from ours.
+        claims = Counter(status.rank for _, status in answers)
+        answers = [(contact, status) for contact, status in answers if claims[status.rank] == 1]
+        for contact in [contact for contact, status in answers if status.rank in witnesses(own.world_size)]:
+            with contextlib.suppress(SourceError):
+                contact.status(own)
+        return [status for _, status in answers]
+
+    def leaders_status(self) -> TrainerStatus | None:
+        """None if rank 0 does not answer."""
+        with contextlib.suppress(RefitError):
+            return self._with_leader(Contact.status)
+        return None
 
     @contextlib.contextmanager
     def attending(self, version: str, reader: str = "a rank", *, is_awaited: bool = True) -> Iterator[None]:
@@ -147,14 +167,3 @@ class Run:
                 known.status()
                 return known
         return next((contact for contact, status in self._survey()[0] if not status.rank), None)
-
-
-def on_each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """In parallel. Raises only once the calls that it has started have ended."""
-    results: list[R] = []
-    rest = list(items)
-    while rest:
-        batch, rest = [DaemonExecutor().submit(call, item) for item in rest[:_AT_ONCE]], rest[_AT_ONCE:]
-        wait(batch)
-        results += [future.result() for future in batch]
-    return results

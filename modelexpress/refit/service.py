@@ -11,6 +11,7 @@ from modelexpress import limits
 from modelexpress.errors import ModelExpressError
 from modelexpress.peer.service import Service
 from modelexpress.refit.depot import Depot
+from modelexpress.refit.witness import Witness
 from modelexpress.settings import Settings
 from modelexpress.wire import refit_pb2 as pb
 from modelexpress.wire import refit_pb2_grpc
@@ -26,9 +27,9 @@ class _Failure(NamedTuple):
 
 
 class TrainerService(Service):
-    def __init__(self, worker_id: str, depot: Depot, settings: Settings) -> None:
+    def __init__(self, worker_id: str, depot: Depot, witness: Witness, settings: Settings) -> None:
         super().__init__(worker_id, settings, limits.MESSAGE_BYTES, _MOST_CALLS)
-        self._depot = depot
+        self._depot, self._witness = depot, witness
         self._changed = threading.Condition()
         self._pulling: Counter[str] = Counter()  # By version.
         self._failures: deque[_Failure] = deque(maxlen=_FAILURES_KEPT)
@@ -36,11 +37,19 @@ class TrainerService(Service):
 
     def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
         self._check(request.worker_id, context)
-        return self._depot.status
+        self._witness.note(request.caller)
+        return self._witness.added_to(self._depot.status)
 
     def GetInventory(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.Inventory:
         self._check(request.worker_id, context)
         return self._depot.inventory
+
+    def GetDigests(self, request: pb.DigestsRequest, context: grpc.ServicerContext) -> pb.Digests:
+        self._check(request.worker_id, context)
+        try:
+            return self._depot.digests(request)
+        except ModelExpressError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     def Order(self, request: pb.OrderRequest, context: grpc.ServicerContext) -> pb.OrderResponse:
         self._check(request.worker_id, context)

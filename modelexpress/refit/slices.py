@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from modelexpress.errors import RefitError
+from modelexpress.identity.source import short_digest
 from modelexpress.refit import boxes
 from modelexpress.refit.boxes import Box
 
@@ -43,6 +44,17 @@ def own_part(name: str, value: Any, rank: int, world_size: int) -> tuple[Holding
     if is_whole(value):
         return _dealt(*_checked(name, Slice(value, [0] * value.ndim, value.shape)), rank, world_size)
     return _from_dtensor(name, value)
+
+
+def shared_copy(value: Any) -> tuple[str, torch.Tensor] | None:
+    """If other ranks are given the same values, a name for that group of ranks, and this rank's copy."""
+    if is_whole(value):
+        return "all", value
+    if isinstance(value, Slice) or (coordinate := value.device_mesh.get_coordinate()) is None:
+        return None
+    along = [slice(None) if how.is_replicate() else at for how, at in zip(value.placements, coordinate, strict=True)]
+    ranks = sorted(value.device_mesh.mesh[tuple(along)].flatten().tolist())
+    return (short_digest(str(ranks)), value.detach().to_local()) if len(ranks) > 1 else None
 
 
 def _from_dtensor(name: str, tensor: Any) -> tuple[Holding, torch.Tensor] | None:

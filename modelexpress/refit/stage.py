@@ -102,7 +102,7 @@ class Stage:
         receipts: Receipts,
         received: Counter[str],
     ) -> None:
-        registry, settings = self._node.registry, self._node.settings
+        settings = self._node.settings
         identity = SourceIdentity(model_name=stamp.run, revision=stamp.revision)
         holders = [Worker(offers[r].worker_id, offers[r].endpoint, settings, n) for n, r in enumerate(parts.ranks)]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
@@ -110,9 +110,7 @@ class Stage:
         deadline = time.monotonic() + settings.transfer_timeout
         try:
             while len(receipts) < manifest.count:
-                pull = Pull(
-                    Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, registry, settings
-                )
+                pull = Pull(Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, self._node)
                 if relay := pull.run()[1]:
                     self._relays.callback(relay.withdraw)  # Kept for slower ranks, until the next version.
                 lacking = [offers[r].worker_id for r in parts.ranks if not receipts.keys() >= set(parts.pieces[r])]

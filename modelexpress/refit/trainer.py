@@ -20,6 +20,7 @@ from modelexpress.refit.depot import Depot
 from modelexpress.refit.run import Run
 from modelexpress.refit.service import TrainerService
 from modelexpress.refit.slices import Slice, own_part
+from modelexpress.refit.witness import Witness
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Address, Settings
 from modelexpress.text import plain
@@ -52,9 +53,10 @@ class Trainer:
             stack.callback(node.close)
             self._run, self._depot = Run(self.run, node), Depot(self._identity, rank, world_size, node)
             stack.callback(self._depot.close)
-            service = TrainerService(self._worker_id, self._depot, settings)
+            self._witness = Witness(rank, world_size)
+            service = TrainerService(self._worker_id, self._depot, self._witness, settings)
             stack.callback(service.close)
-            host = settings.worker_host or node.registry.local_host()
+            host = node.registry.worker_host()
             self._endpoint = str(Address(host, service.listen(host)))
             stack.callback(Heartbeat(node.registry, self._records, settings.heartbeat_interval_secs).stop)
             self._close = multiprocessing.util.Finalize(None, stack.pop_all().close, exitpriority=1)
@@ -103,6 +105,8 @@ class Trainer:
         self.version = None
         self._depot.fill(name, weights, base, self._repeats[name])
         self.version = name
+        for status in self._run.tell_witnesses(self._depot.status) if self.world_size > 1 else ():
+            self._witness.note(status)
 
     def wait(self) -> None:
         """Returns once the latest version is visible and nobody is pulling it. Raises RefitError if the ranks do not

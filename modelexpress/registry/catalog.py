@@ -5,14 +5,13 @@ from typing import Any
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import IdentityError
-from modelexpress.identity.difference import differences, shown
+from modelexpress.identity.difference import difference_text, differences
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.registry.client import Connection
 from modelexpress.registry.convert import from_wire
 
 # A near miss is looked for on the way to storage, so only among the workers that were heard from last.
 _NEAR_WORKERS, _NEAR_IDENTITIES = 512, 8
-_FIELDS_NAMED = 6
 
 
 def listed(registry: Connection, **filters: Any) -> dict[str, list[pb.SourceInstanceRef]]:
@@ -47,10 +46,4 @@ def near_miss(registry: Connection, identity: SourceIdentity) -> str:
     if not others:
         return ""
     nearest = min(others, key=lambda other: (len(differences(identity, other)), other.mx_source_id))
-    fields = [
-        f"{name[:80]} ({shown(ours)[:100]} here, {shown(theirs)[:100]} there)"
-        for name, ours, theirs in differences(identity, nearest)
-    ]
-    if len(fields) > _FIELDS_NAMED:
-        fields[_FIELDS_NAMED:] = [f"and {len(fields) - _FIELDS_NAMED} more"]
-    return f"this model is served as {nearest.mx_source_id}, which differs in {', '.join(fields)}"
+    return f"this model is served as {nearest.mx_source_id}, which differs in {difference_text(identity, nearest)}"

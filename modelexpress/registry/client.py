@@ -9,8 +9,9 @@ import grpc
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.access import tls
+from modelexpress.access.hosts import host_to_serve_on
 from modelexpress.access.tokens import credentials
-from modelexpress.errors import RegistryError
+from modelexpress.errors import RegistryError, TokenError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.registry.convert import to_wire
@@ -72,7 +73,8 @@ class Connection:
                     break
                 if code not in _OUTAGES:
                     self.is_down = False
-                    raise RegistryError(f"the registry at {self.address} refused the call ({explain(error)})") from None
+                    refusal = TokenError if code == grpc.StatusCode.UNAUTHENTICATED else RegistryError
+                    raise refusal(f"the registry at {self.address} refused the call ({explain(error)})") from None
             # A channel that has failed refuses calls until its back-off ends. A new one may reach another replica.
             self._channel = None
             if time.monotonic() + pause >= retry_until:
@@ -83,7 +85,11 @@ class Connection:
         self.is_down = False
         return response
 
-    def local_host(self) -> str:
+    def worker_host(self) -> str:
+        """Where this worker listens, and where it tells others to reach it."""
+        return host_to_serve_on(self._settings.worker_host or self._local_host(), self._settings)
+
+    def _local_host(self) -> str:
         """The address of ours that routes to the registry. Connecting a UDP socket sends nothing."""
         try:
             routes = socket.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_DGRAM)

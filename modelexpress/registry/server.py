@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from modelexpress import limits, p2p_pb2, p2p_pb2_grpc
-from modelexpress.access.tokens import warn_if_open
+from modelexpress.access.hosts import require_may_listen
 from modelexpress.errors import RegistryError, StoreError
 from modelexpress.registry import metrics
 from modelexpress.registry.gate import Gate
@@ -40,13 +40,13 @@ _GRACE_SECONDS = 2
 @contextlib.asynccontextmanager
 async def serving(address: Address, store: Store, settings: Settings) -> AsyncIterator[Address]:
     """Yields the address in use, which has a real port if `address` has port 0. Closes the store."""
+    require_may_listen(address.host, settings)
     keeper = _Keeper(store, settings.heartbeat_timeout_secs)
     server = grpc.aio.server(interceptors=[Gate(settings)], options=server_options(limits.MESSAGE_BYTES))
     p2p_pb2_grpc.add_P2pServiceServicer_to_server(keeper.service, server)  # type: ignore[arg-type]
     swarm_pb2_grpc.add_SwarmServiceServicer_to_server(keeper.swarm, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(keeper.health, server)
     reflection.enable_server_reflection([_P2P, _SWARM, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    warn_if_open(settings, "the registry", address.host)
     try:
         port = add_port(server, address, settings)
     except RuntimeError:

@@ -13,7 +13,7 @@ from modelexpress.selftest.children import CheckError, Child
 from modelexpress.selftest.listener import Listener, serve_one_test, settings_for_test
 from modelexpress.selftest.reader import ReaderProcess
 from modelexpress.settings import Address, Settings
-from modelexpress.transport.reach import has_rdma
+from modelexpress.transport.nics import active_ports
 
 _LOADS = 3
 _HOST_BYTES, _GPU_BYTES = 1 << 30, 4 << 30
@@ -72,6 +72,8 @@ class Pair:
         self.reader.close()
 
     def run_all(self) -> Iterator[Result]:
+        if self._memory != "host":
+            yield self._prove_kernels()
         yield from self._run_path("tcp", "tcp")
         try:
             best = self.best_transport()
@@ -82,11 +84,22 @@ class Pair:
             yield Result(self._memory, "one-sided", "any", "skip", self.reader.call("last_log_line"))
             return
         yield from self._run_path("auto", best)
-        if best == "ipc" and has_rdma():
+        if best == "ipc" and active_ports():
             yield from self._run_path("nixl", "nixl")
+
+    def _prove_kernels(self) -> Result:
+        result = Result(self._memory, "any", "the digest kernel")
+        try:
+            if not self.reader.call("prove_kernels"):
+                result.status, result.detail = "skip", "Triton is not installed, so digests go through the host"
+        except CheckError as error:
+            result.status, result.detail = "fail", str(error)
+        return result
 
     def best_transport(self) -> str:
         transport: str = self.reader.call("load", self.settings("auto")).transport
+        if transport != "ipc" and self._memory == "cuda" and self._listener.host == "127.0.0.1":
+            raise CheckError(f"GPUs of one host should use IPC, not {transport}. {self.reader.call('last_log_line')}")
         return transport
 
     def _run_path(self, setting: str, transport: str) -> Iterator[Result]:
@@ -115,6 +128,8 @@ class Pair:
                 self.reader.call("receive", self._listener.host, self._listener.call("start_sending", setup), setup)
                 for setup in range(len(sockets.SETUPS))
             )
+        elif result.transport == "ipc":
+            result.raw_bytes_per_second = self.reader.call("copy_between_gpus")
         else:
             result.raw_bytes_per_second = self.reader.call("read_unverified", settings)
 

@@ -24,11 +24,14 @@ def memory_kinds() -> list[str]:
     return ["host", *gpus]
 
 
-def use_memory(kind: str) -> torch.device:
-    """Call it once in a process, before anything is allocated."""
+def use_memory(kind: str, *, is_reader: bool = False) -> torch.device:
+    """Call it once in a process, before anything is allocated. A reader takes a second GPU if there is one."""
     if kind.startswith("cuda"):
         torch.cuda.memory._set_allocator_settings(f"expandable_segments:{kind == 'cuda-expandable'}")
-    return HOST if kind == "host" else torch.device(kind.partition("-")[0], 0)
+    if kind == "host":
+        return HOST
+    torch.accelerator.set_device_index(index := int(is_reader and torch.accelerator.device_count() > 1))
+    return torch.device(kind.partition("-")[0], index)
 
 
 def empty_model(layers: int, device: torch.device) -> Tensors:

@@ -1,6 +1,7 @@
 """The process that loads the made-up weights."""
 
 import contextlib
+import importlib.util
 import logging.handlers
 import os
 import signal
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from modelexpress.device import digester
+from modelexpress.device.accelerator import accelerator_for
 from modelexpress.errors import LoadError
 from modelexpress.peer.find import Finder
 from modelexpress.peer.ledger import Ledger
@@ -23,15 +26,37 @@ from modelexpress.transport import choice
 from modelexpress.weights.discover import discover
 
 _RAW_TRIES = 3
+_COPY_BYTES = 1 << 30
 
 
 class ReaderProcess:
     def __init__(self, memory: str, layers: int) -> None:
-        self._model = model.empty_model(layers, model.use_memory(memory))
+        self._device = model.use_memory(memory, is_reader=True)
+        self._model = model.empty_model(layers, self._device)
         self._raw = torch.ones(RAW_BYTES, dtype=torch.uint8).numpy().data
         self._log = logging.handlers.BufferingHandler(capacity=1000)
         choice.log.addHandler(self._log)
         choice.log.setLevel(logging.INFO)
+
+    def prove_kernels(self) -> bool:
+        """False without Triton. Loads would pass with broken kernels too, by digesting through the host."""
+        if not importlib.util.find_spec("triton"):
+            return False
+        digester.log.addHandler(warnings := logging.handlers.BufferingHandler(capacity=10))
+        if not digester.kernels_for(accelerator_for(self._device)):
+            raise CheckError("; ".join(record.getMessage() for record in warnings.buffer))
+        return True
+
+    def copy_between_gpus(self) -> float:
+        """The bytes a second of one large copy from the source's GPU to ours."""
+        theirs, ours = (torch.ones(_COPY_BYTES, dtype=torch.uint8, device=where) for where in ("cuda:0", self._device))
+        times = []
+        for _ in range(_RAW_TRIES + 1):
+            started = time.monotonic()
+            ours.copy_(theirs)
+            torch.cuda.synchronize(self._device)
+            times.append(time.monotonic() - started)
+        return _COPY_BYTES / min(times)
 
     def load(self, settings: Settings) -> LoadReport:
         """Passes only if every byte is right, and if no transport failed and left the work to another."""

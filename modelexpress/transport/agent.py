@@ -40,7 +40,7 @@ class Agent:
 
         config = api.nixlAgentConfig()
         # Between processes of one host a read needs no answer, and a source that never listens cannot be upset.
-        must_answer = settings.transport == "nixl" or backend != "UCX" or has_rdma()
+        must_answer = settings.transport == "nixl" or backend != "UCX" or has_rdma(settings)
         config.useProgThread, config.useListenThread = serving and must_answer, False
         config.pthrDelay, config.syncMode = _PROGRESS_DELAY_US, api.NIXL_THREAD_SYNC_RW
         try:
@@ -60,7 +60,7 @@ class Agent:
         try:
             with self.calling(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
                 for region, device in zip(weights.regions, weights.spans.devices, strict=True):
-                    ranges = [(address, size, device.index or 0, "") for address, size in region.allocations()]
+                    ranges = [(at % 2**64, size, device.index or 0, "") for at, size in region.allocations()]
                     listed = self.api.nixlRegDList(self.memory_kind(device), ranges)
                     self.native.registerMem(listed, self.backends)
                     registered.append(listed)
@@ -95,12 +95,19 @@ class Agent:
 _spares: dict[tuple[Settings, torch.device, bool], Agent] = {}
 
 
+def has_use_for_nixl(settings: Settings) -> bool:
+    """An agent can take many seconds to start on a GPU host, and without RDMA it would not carry GPU memory."""
+    if settings.transport != "auto":
+        return settings.transport == "nixl"
+    return has_rdma(settings) or device_in_use() == HOST
+
+
 def start_spares(settings: Settings) -> None:
     """Makes agents before any thread of ours runs, and keeps them for the first load or share.
 
     UCX patches the C library's memory calls when it starts, which can crash a thread that is inside one.
     """
-    if settings.transport != "tcp":
+    if has_use_for_nixl(settings):
         with contextlib.suppress(TransportError):
             for serving in (False, True):
                 if (key := (settings, device_in_use(), serving)) not in _spares:
@@ -134,11 +141,13 @@ def backend_name(settings: Settings) -> str:
 @contextlib.contextmanager
 def _backend_parameters(settings: Settings, device: torch.device, workers: int) -> Iterator[dict[str, str]]:
     if backend_name(settings) != "UCX":
+        if settings.is_closed:
+            raise TransportError("LIBFABRIC is open to other hosts, which needs a token")
         yield {}
         return
     # Without a NIC, UCX has only shared memory to connect by. Its keepalive would add a handshake, and a source
     # segfaults if it gets that handshake from a reader that has since gone. The lease notices a dead peer instead.
-    options = [] if has_rdma() else ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERVAL=inf"]
+    options = [] if has_rdma(settings) else ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERVAL=inf"]
     overrides = {}
     if settings.transport == "nixl":
         options += ["TCP_TX_SEG_SIZE=256K", "TCP_RX_SEG_SIZE=256K"]
@@ -150,6 +159,8 @@ def _backend_parameters(settings: Settings, device: torch.device, workers: int) 
             overrides["UCX_TLS"] = without(os.environ.get("UCX_TLS", ""), ["tcp"] if device == HOST else _NOT_FOR_GPUS)
     if nic := _pinned_nic(settings, device):
         overrides["UCX_NET_DEVICES"] = nic
+    if settings.is_closed:  # UCX would listen on every NIC.
+        overrides["UCX_NET_DEVICES"] = "lo"
     with _environment(overrides):
         yield {"ucx_error_handling_mode": "peer", "num_workers": str(workers), "engine_config": ",".join(options)}
 

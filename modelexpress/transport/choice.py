@@ -1,20 +1,21 @@
 """Picks transports by MX_TRANSPORT and by what will really work, and says when it falls back."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
+from modelexpress import limits
 from modelexpress.device.accelerator import HOST
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.settings import Settings
 from modelexpress.text import plain
-from modelexpress.transport.agent import Agent, agent_for
+from modelexpress.transport.agent import Agent, agent_for, has_use_for_nixl
 from modelexpress.transport.contract import Exporter, Link
 from modelexpress.transport.delays import OwnDelays
 from modelexpress.transport.ipc import IpcExporter, IpcLink, gpu_region
 from modelexpress.transport.nixl import NixlExporter, NixlLink, NixlReader
-from modelexpress.transport.reach import has_rdma, host_label, is_one_sided
+from modelexpress.transport.reach import host_label, is_one_sided
 from modelexpress.transport.tcp import TcpLink
 from modelexpress.weights.channels import ChannelPool
 from modelexpress.weights.weights import Weights
@@ -22,38 +23,55 @@ from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _told: set[str] = set()
+
+
+class NotOffered:
+    """Stands in for an exporter that could not start, and tells readers why."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def admit(self, grant: peer_pb2.Grant) -> contextlib.AbstractContextManager[object]:
+        grant.not_offered.append(self._reason)
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def one_sided_exporters(weights: Weights, settings: Settings, agent: Agent | None = None) -> list[Exporter]:
     """What a source offers besides TCP, which it always offers."""
 
     def nixl() -> Exporter:
-        if settings.transport == "auto" and weights.device != HOST and not has_rdma():
-            raise TransportError("this host has no RDMA port")
+        if not agent and not has_use_for_nixl(settings):
+            raise TransportError("the host has no RDMA port, or the worker no token")
         return NixlExporter(weights, settings, agent)
 
-    exporters = [_if_usable("NIXL", nixl, settings)]
+    exporters = [] if settings.transport == "tcp" else [_if_usable("NIXL", nixl, settings)]
     if settings.transport == "auto" and gpu_region(weights) is not None:
         exporters.append(_if_usable("IPC", lambda: IpcExporter(weights), settings))
-    return [exporter for exporter in exporters if exporter]
+    return exporters
 
 
 def serving_agent(settings: Settings) -> Agent | None:
     """For a process with many small shares, since an agent for each would be slow and large."""
-    return _if_usable("NIXL", lambda: agent_for(Weights({}, {}), settings, serving=True), settings)
-
-
-def _if_usable(name: str, start: Callable[[], T], settings: Settings) -> T | None:
     try:
-        return None if settings.transport == "tcp" else start()
+        return agent_for(Weights({}, {}), settings, serving=True) if has_use_for_nixl(settings) else None
+    except TransportError:
+        if settings.transport == "nixl":
+            raise
+        return None  # Each share then says why.
+
+
+def _if_usable(name: str, start: Callable[[], Exporter], settings: Settings) -> Exporter:
+    try:
+        return start()
     except TransportError as error:
         if settings.transport == "nixl":
             raise
-        _tell_once(f"not offering {name}: {error}")
-        return None
+        _tell_once(reason := f"not offering {name}: {error}")
+        return NotOffered(reason)
 
 
 def _tell_once(line: str) -> None:
@@ -70,7 +88,7 @@ class Dialer:
         self.delays = OwnDelays()
         self._nixl = NixlReader(weights, settings, self.delays)
         self._lock = threading.Lock()
-        self._channels: ChannelPool | None = None
+        self._channels: dict[bool, ChannelPool] = {}  # By whether they are for host memory only.
         self._quiet = False
 
     def connect(
@@ -100,7 +118,8 @@ class Dialer:
             reasons = "; ".join(f"{name} failed: {plain(why)}" for name, why in failed.items())
             log.warning("pulling from %s over %s, because %s", host, link.transport, reasons)
         elif not failed and link.transport == "tcp":
-            why = "both sides need RDMA" if grant.HasField("nixl") else "the source offers no NIXL"
+            reasons = "; ".join(f"it is {plain(reason[: limits.STRING_LENGTH])}" for reason in grant.not_offered[:2])
+            why = reasons or ("both sides need RDMA" if grant.HasField("nixl") else "it offers only TCP")
             _tell_once(f"pulling over TCP, because the source's memory cannot be read directly: {why}")
         return link
 
@@ -109,23 +128,24 @@ class Dialer:
         names = []
         if grant.ipc.host == host_label() and gpu_region(self.weights) is not None:
             names.append("ipc")
-        if grant.HasField("nixl") and is_one_sided(grant.nixl.reach, on_device=self.weights.device != HOST):
+        has_nixl = grant.HasField("nixl") and has_use_for_nixl(self.settings)
+        if has_nixl and is_one_sided(grant.nixl.reach, self.settings, on_device=self.weights.device != HOST):
             names.append("nixl")
         return names
 
     def _ipc(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
-        return IpcLink(self.weights, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part))
+        return IpcLink(self.weights, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part, host_only=True))
 
-    def _tcp(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
+    def _tcp(self, host: str, grant: peer_pb2.Grant, part: int | None, *, host_only: bool = False) -> Link:
         with self._lock:
-            if not self._channels:
+            if host_only not in self._channels:
                 with self.delays.setting_up():
-                    self._channels = ChannelPool(self.weights)
-            channels = self._channels
+                    self._channels[host_only] = ChannelPool(self.weights, host_only=host_only)
+            channels = self._channels[host_only]
         first = 0 if part is None else self.weights.pieces.parts[part].start
         return TcpLink(host, grant.tcp, self.settings, channels, first)
 
     def close(self) -> None:
         self._quiet = True
         self._nixl.close()
-        self._channels = None
+        self._channels = {}

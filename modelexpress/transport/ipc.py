@@ -81,7 +81,7 @@ class IpcLink:
             with delays.setting_up(), accelerator.active():
                 for handle in offer.handles:
                     self._mapped.append(self._runtime.map(handle))
-            self._for_host = dial()
+            self._for_host = dial() if len(weights.regions) > 1 else None
         except (WeightsError, SourceError) as error:
             self._unmap()
             raise SourceError(str(error)) from None
@@ -93,24 +93,30 @@ class IpcLink:
         for region, group in cut.by_region(pieces):
             if self._is_aborted:
                 raise SourceError("reading over IPC was stopped")
-            if region != self._region:
+            if self._for_host and region != self._region:
                 yield from self._for_host.read(lane, group)
                 continue
             chosen = cut.fragments_of(group)
             span, offset = cut.span[chosen], cut.offset[chosen]
             ours = self._weights.spans.address[span] + offset
-            copier.start(ours, device, self._theirs[span] + offset, device, cut.length[chosen])
-            copier.wait()
+            try:
+                copier.start(ours, device, self._theirs[span] + offset, device, cut.length[chosen])
+                copier.wait()
+            except RuntimeError as error:
+                raise SourceError(f"copying over IPC failed: {error}") from None
             yield group
 
     def abort(self) -> None:
         self._is_aborted = True
-        self._for_host.abort()
+        if self._for_host:
+            self._for_host.abort()
 
     def close(self) -> None:
-        self._for_host.close()
+        if self._for_host:
+            self._for_host.close()
         for copier in self._copiers:
-            copier.wait()
+            with contextlib.suppress(RuntimeError):  # A copy that has failed has also ended.
+                copier.wait()
         self._unmap()
 
     def _unmap(self) -> None:

@@ -38,7 +38,7 @@ class NixlExporter:
                 agent=self._agent.native.getLocalMD(),
                 addresses=weights.spans.address.astype("<u8").tobytes(),
                 devices=_device_indexes(weights),
-                reach=own_reach(),
+                reach=own_reach(settings),
             )
 
     def admit(self, grant: peer_pb2.Grant) -> contextlib.AbstractContextManager[object]:

@@ -7,27 +7,33 @@ import socket
 from pathlib import Path
 
 from modelexpress.identity.source import short_digest
+from modelexpress.settings import Settings
 from modelexpress.transport.nics import active_ports
 from modelexpress.wire import peer_pb2
 
 _NONCE = ctypes.create_string_buffer(secrets.token_bytes(16), 16)
 
 
-def own_reach() -> peer_pb2.Reach:
+def own_reach(settings: Settings) -> peer_pb2.Reach:
     return peer_pb2.Reach(
-        rdma=has_rdma(), machine=_machine(), pid=os.getpid(), nonce_address=ctypes.addressof(_NONCE), nonce=_NONCE.raw
+        rdma=has_rdma(settings),
+        machine=_machine(),
+        pid=os.getpid(),
+        nonce_address=ctypes.addressof(_NONCE),
+        nonce=_NONCE.raw,
     )
 
 
-def is_one_sided(source: peer_pb2.Reach, *, on_device: bool) -> bool:
+def is_one_sided(source: peer_pb2.Reach, settings: Settings, *, on_device: bool) -> bool:
     """Without RDMA, NIXL can still read the host memory of a process that this one may look into."""
-    if source.rdma and has_rdma():
+    if source.rdma and has_rdma(settings):
         return True
     return not on_device and bool(source.machine) and source.machine == _machine() and _peek(source)
 
 
-def has_rdma() -> bool:
-    return bool(active_ports())
+def has_rdma(settings: Settings) -> bool:
+    """A worker that keeps to its own host registers nothing with a NIC."""
+    return not settings.is_closed and bool(active_ports())
 
 
 def host_label() -> str:

@@ -6,10 +6,11 @@ import functools
 import socket
 import ssl
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from modelexpress.access.tls import PEER_NAME
+from modelexpress.weights.probe import SafeCopy
 
 T = TypeVar("T")
 
@@ -63,11 +64,12 @@ def shut(sockets: Sequence[socket.socket]) -> None:
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
-def send(sock: socket.socket, buffers: list[memoryview], stall: float) -> None:
+def send(sock: socket.socket, buffers: list[memoryview], stall: float, copy: SafeCopy | None = None) -> None:
+    """With `copy`, buffers that are freed meanwhile give an OSError over TLS too."""
     if isinstance(sock, ssl.SSLSocket):
         # Without the cork, each record would travel as a packet of its own.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
-        _move_records(sock.write, buffers, stall)
+        _move_records(sock.write, copy.chunks(buffers) if copy else buffers, stall)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
     else:
         _move(lambda part: sock.sendmsg(part, (), socket.MSG_NOSIGNAL), buffers, stall)
@@ -100,7 +102,7 @@ def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], st
             buffers[at] = buffers[at][moved:]
 
 
-def _move_records(call: Callable[[memoryview], Any], buffers: list[memoryview], stall: float) -> None:
+def _move_records(call: Callable[[memoryview], Any], buffers: Iterable[memoryview], stall: float) -> None:
     """A TLS call moves only 16 KiB, so this loop does as little as it can."""
     for rest in buffers:
         while rest:

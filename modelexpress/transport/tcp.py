@@ -21,6 +21,7 @@ from modelexpress.settings import Settings
 from modelexpress.transport.ports import bind_address, first_free
 from modelexpress.transport.sockets import fill, prepare, receive, secured, send, shut
 from modelexpress.weights.channels import ChannelPool
+from modelexpress.weights.probe import SafeCopy
 from modelexpress.weights.weights import Weights
 from modelexpress.wire import peer_pb2
 
@@ -144,8 +145,9 @@ class TcpExporter:
         pieces = struct.unpack(f"<{count}I", receive(sock, 4 * count, self._stall))
         if max(pieces) >= self._count:
             raise ConnectionError(f"it asked for piece {max(pieces)} of {self._count}")
-        with self._channels.borrow() as channels:
-            channels.send(pieces, lambda buffers: send(sock, buffers, self._send_stall))
+        copying = contextlib.closing(SafeCopy()) if isinstance(sock, ssl.SSLSocket) else contextlib.nullcontext()
+        with self._channels.borrow() as channels, copying as copy:
+            channels.send(pieces, lambda buffers: send(sock, buffers, self._send_stall, copy))
 
 
 class TcpLink:

@@ -15,9 +15,13 @@ _STAGED_CHANNELS = 16
 class Channels:
     """For one thread: a channel to each region."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, *, host_only: bool = False) -> None:
         self._pieces = weights.pieces
-        self._by_region = [region.channel() for region in weights.regions]
+        self._by_region = {
+            number: region.channel()
+            for number, region in enumerate(weights.regions)
+            if not (host_only and isinstance(region, DeviceMemory))
+        }
 
     def send(self, pieces: Sequence[int], send: Wire) -> None:
         for region, group in self._pieces.by_region(pieces):
@@ -31,9 +35,9 @@ class Channels:
 class ChannelPool:
     """Pinned buffers are made up front, because allocating them later could break a CUDA graph capture."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.is_limited = any(isinstance(region, DeviceMemory) for region in weights.regions)
-        self._direct = None if self.is_limited else Channels(weights)
+    def __init__(self, weights: Weights, *, host_only: bool = False) -> None:
+        self.is_limited = not host_only and any(isinstance(region, DeviceMemory) for region in weights.regions)
+        self._direct = None if self.is_limited else Channels(weights, host_only=host_only)
         self._free: queue.SimpleQueue[Channels] = queue.SimpleQueue()
         for _ in range(_STAGED_CHANNELS if self.is_limited else 0):
             self._free.put(Channels(weights))

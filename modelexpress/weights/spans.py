@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from modelexpress.device.fragments import Ints
+from modelexpress.device.fragments import Ints, addresses
 from modelexpress.errors import WeightsError
 
 
@@ -45,11 +45,11 @@ def find_spans(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Spans:
 
     form_of = np.array(tensor_forms, np.int64)
     region, extent = np.array([form[1:] for form in forms], np.int64).reshape(-1, 2)[form_of].T
-    start = np.array(starts, np.int64)
+    start = addresses(starts)
     if (freed := np.flatnonzero((start == 0) & (extent > 0))).size:
         raise WeightsError(f"{names[freed[0]]} has no memory: its storage was freed")
 
-    # User-space addresses fit in 56 bits, so this lays the regions end to end on one line.
+    # Addresses lie within 2**55 of zero, so this lays the regions end to end on one line.
     filled = np.flatnonzero(extent)
     line = start + (region << 56)
     order = filled[np.argsort(line[filled], kind="stable")]

@@ -10,11 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from modelexpress.device.accelerator import HOST
+from modelexpress.device.fragments import addresses
 from modelexpress.errors import SourceError
 from modelexpress.weights.layout import Layout
 from modelexpress.weights.manifest import Manifest
 from modelexpress.weights.memory import DeviceMemory, HostMemory
 from modelexpress.weights.pieces import Pieces
+from modelexpress.weights.probe import first_unreadable
 from modelexpress.weights.scalars import Place, Scalar, Scalars
 from modelexpress.weights.spans import find_spans
 
@@ -45,6 +47,14 @@ class Weights:
         self._scalars = scalars
         self._fragment_digests: dict[int, bytes] = {}
         self.derived = {name: tensors[name] for name in derived}
+        self.tensors = [tensors[name] for name in names]
+        # Whether a tensor that is given other data has moved. An engine does that to tensors that it has repacked.
+        self.follows_tensors = False
+
+    def replacing(self, substitutes: Mapping[str, torch.Tensor]) -> "Weights":
+        tensors = {**dict(zip(self.layout.names, self.tensors, strict=True)), **substitutes}
+        facts = {**self.layout.facts, "the layout of the strided tensors": self.layout.digest}
+        return Weights(tensors, facts, self._scalars, frozenset(self.derived))
 
     @property
     def scalars(self) -> Mapping[Place, Scalar]:
@@ -76,7 +86,7 @@ class Weights:
         for region in self.regions:
             region.release()
         self.spans.storages.clear()
-        self.derived, self._scalars = {}, None
+        self.tensors, self.derived, self._scalars = [], {}, None
 
     def synchronize(self) -> None:
         for region in self.regions:
@@ -108,13 +118,8 @@ class Weights:
 
     def changed_since(self, manifest: Manifest) -> str:
         """Names the tensors of the first piece that no longer fits `manifest`, or is empty if all do."""
-        spans = self.spans
-        for name, storage, (_, span, offset) in zip(
-            self.layout.names, spans.storages, spans.views.tolist(), strict=True
-        ):
-            # Resizing a storage moves it, and reading the old address could crash the process.
-            if span >= 0 and not 0 <= spans.address[span] + offset - storage.data_ptr() < storage.nbytes():
-                return name
+        if moved := self.moved():
+            return moved
         for piece, digest in enumerate(self._all_digests()):
             if digest != manifest[piece]:
                 run = self.pieces.fragments(piece)
@@ -122,6 +127,26 @@ class Weights:
                 changed = [n for n, now in self._digest_fragments(noted).items() if now != self._fragment_digests[n]]
                 return self._names(self.pieces.span[changed or run])
         return ""
+
+    def moved(self) -> str:
+        """Names a tensor whose memory is no longer where it was, and could crash whoever reads it there."""
+        spans, tensors, storages = self.spans, self.tensors, list(self.spans.storages)
+        if not len(tensors) == len(storages) == len(self.layout.names):
+            return "memory that was released"
+        filled = np.flatnonzero(spans.views[:, 1] >= 0)
+        start = spans.address[spans.views[filled, 1]] + spans.views[filled, 2]
+        if self.follows_tensors:
+            is_gone = addresses(map(torch.Tensor.data_ptr, tensors))[filled] != start
+        else:
+            low = addresses(map(torch.UntypedStorage.data_ptr, storages))[filled]
+            size = np.fromiter(map(torch.UntypedStorage.nbytes, storages), np.int64)[filled]
+            is_gone = (start < low) | (start >= low + size)
+        if is_gone.any():
+            return self.layout.names[int(filled[is_gone.argmax()])]
+        # Memory that torch only borrows can be unmapped, and a mapped file cut short, without a word to its tensors.
+        on_host = np.flatnonzero(spans.region == (spans.devices.index(HOST) if HOST in spans.devices else -1))
+        unreadable = first_unreadable(spans.address[on_host] + spans.size[on_host] - 1)
+        return "" if unreadable is None else self._names(on_host[unreadable])
 
     def note_fragments(self) -> None:
         """Lets `changed_since` tell apart the tensors that share a piece."""

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmodelexpress/wire/peer.proto\x12\x0fmodelexpress.v1\"!\n\x0cShareRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\xef\x01\n\x0b\x44\x65scription\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12+\n\x08manifest\x18\x03 \x01(\x0b\x32\x19.modelexpress.v1.Manifest\x12\x36\n\x05hints\x18\x04 \x03(\x0b\x32\'.modelexpress.v1.Description.HintsEntry\x12)\n\x07summary\x18\x05 \x01(\x0b\x32\x18.modelexpress.v1.Summary\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x07Summary\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05shard\x18\x06 \x01(\t\x12\x0f\n\x07\x65xperts\x18\x07 \x01(\t\"b\n\x08Manifest\x12\x15\n\rlayout_digest\x18\x01 \x01(\t\x12\x15\n\rpiece_digests\x18\x02 \x01(\x0c\x12(\n\x07scalars\x18\x03 \x03(\x0b\x32\x17.modelexpress.v1.Scalar\"`\n\x06Scalar\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x04\x66lag\x18\x03 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x04 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x05 \x01(\x01H\x00\x42\x07\n\x05value\"\xa7\x01\n\x06Layout\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x31\n\x05\x66\x61\x63ts\x18\x02 \x03(\x0b\x32\".modelexpress.v1.Layout.FactsEntry\x12\r\n\x05names\x18\x03 \x01(\t\x12\r\n\x05\x66orms\x18\x04 \x03(\t\x12\r\n\x05views\x18\x05 \x01(\x0c\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"x\n\nLeaseEvent\x12\'\n\x05grant\x18\x01 \x01(\x0b\x32\x16.modelexpress.v1.GrantH\x00\x12\x11\n\x07revoked\x18\x02 \x01(\x08H\x00\x12%\n\x04news\x18\x03 \x01(\x0b\x32\x15.modelexpress.v1.NewsH\x00\x42\x07\n\x05\x65vent\"?\n\x04News\x12\x0c\n\x04have\x18\x01 \x01(\x0c\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\r\n\x05seats\x18\x03 \x01(\r\x12\x0c\n\x04pace\x18\x04 \x01(\x01\"\x81\x01\n\x05Grant\x12&\n\x03tcp\x18\x01 \x01(\x0b\x32\x19.modelexpress.v1.TcpOffer\x12(\n\x04nixl\x18\x02 \x01(\x0b\x32\x1a.modelexpress.v1.NixlOffer\x12&\n\x03ipc\x18\x03 \x01(\x0b\x32\x19.modelexpress.v1.IpcOffer\"(\n\x08TcpOffer\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"v\n\tNixlOffer\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\x0c\x12\x11\n\taddresses\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\r\x12%\n\x05reach\x18\x05 \x01(\x0b\x32\x16.modelexpress.v1.Reach\"H\n\x08IpcOffer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07handles\x18\x02 \x03(\x0c\x12\r\n\x05sizes\x18\x03 \x03(\x04\x12\x0e\n\x06places\x18\x04 \x01(\x0c\"Y\n\x05Reach\x12\x0c\n\x04rdma\x18\x01 \x01(\x08\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x15\n\rnonce_address\x18\x04 \x01(\x04\x12\r\n\x05nonce\x18\x05 \x01(\x0c\x32\xe2\x01\n\x0bPeerService\x12G\n\x08\x44\x65scribe\x12\x1d.modelexpress.v1.ShareRequest\x1a\x1c.modelexpress.v1.Description\x12\x43\n\tGetLayout\x12\x1d.modelexpress.v1.ShareRequest\x1a\x17.modelexpress.v1.Layout\x12\x45\n\x05Lease\x12\x1d.modelexpress.v1.ShareRequest\x1a\x1b.modelexpress.v1.LeaseEvent0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmodelexpress/wire/peer.proto\x12\x0fmodelexpress.v1\"!\n\x0cShareRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x81\x02\n\x0b\x44\x65scription\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12+\n\x08manifest\x18\x03 \x01(\x0b\x32\x19.modelexpress.v1.Manifest\x12\x36\n\x05hints\x18\x04 \x03(\x0b\x32\'.modelexpress.v1.Description.HintsEntry\x12)\n\x07summary\x18\x05 \x01(\x0b\x32\x18.modelexpress.v1.Summary\x12\x10\n\x08identity\x18\x06 \x01(\x0c\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x07Summary\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05shard\x18\x06 \x01(\t\x12\x0f\n\x07\x65xperts\x18\x07 \x01(\t\"b\n\x08Manifest\x12\x15\n\rlayout_digest\x18\x01 \x01(\t\x12\x15\n\rpiece_digests\x18\x02 \x01(\x0c\x12(\n\x07scalars\x18\x03 \x03(\x0b\x32\x17.modelexpress.v1.Scalar\"`\n\x06Scalar\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x04\x66lag\x18\x03 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x04 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x05 \x01(\x01H\x00\x42\x07\n\x05value\"\xa7\x01\n\x06Layout\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x31\n\x05\x66\x61\x63ts\x18\x02 \x03(\x0b\x32\".modelexpress.v1.Layout.FactsEntry\x12\r\n\x05names\x18\x03 \x01(\t\x12\r\n\x05\x66orms\x18\x04 \x03(\t\x12\r\n\x05views\x18\x05 \x01(\x0c\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"x\n\nLeaseEvent\x12\'\n\x05grant\x18\x01 \x01(\x0b\x32\x16.modelexpress.v1.GrantH\x00\x12\x11\n\x07revoked\x18\x02 \x01(\x08H\x00\x12%\n\x04news\x18\x03 \x01(\x0b\x32\x15.modelexpress.v1.NewsH\x00\x42\x07\n\x05\x65vent\"?\n\x04News\x12\x0c\n\x04have\x18\x01 \x01(\x0c\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\r\n\x05seats\x18\x03 \x01(\r\x12\x0c\n\x04pace\x18\x04 \x01(\x01\"\x96\x01\n\x05Grant\x12&\n\x03tcp\x18\x01 \x01(\x0b\x32\x19.modelexpress.v1.TcpOffer\x12(\n\x04nixl\x18\x02 \x01(\x0b\x32\x1a.modelexpress.v1.NixlOffer\x12&\n\x03ipc\x18\x03 \x01(\x0b\x32\x19.modelexpress.v1.IpcOffer\x12\x13\n\x0bnot_offered\x18\x04 \x03(\t\"(\n\x08TcpOffer\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"v\n\tNixlOffer\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\x0c\x12\x11\n\taddresses\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\r\x12%\n\x05reach\x18\x05 \x01(\x0b\x32\x16.modelexpress.v1.Reach\"H\n\x08IpcOffer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07handles\x18\x02 \x03(\x0c\x12\r\n\x05sizes\x18\x03 \x03(\x04\x12\x0e\n\x06places\x18\x04 \x01(\x0c\"Y\n\x05Reach\x12\x0c\n\x04rdma\x18\x01 \x01(\x08\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x15\n\rnonce_address\x18\x04 \x01(\x04\x12\r\n\x05nonce\x18\x05 \x01(\x0c\x32\xe2\x01\n\x0bPeerService\x12G\n\x08\x44\x65scribe\x12\x1d.modelexpress.v1.ShareRequest\x1a\x1c.modelexpress.v1.Description\x12\x43\n\tGetLayout\x12\x1d.modelexpress.v1.ShareRequest\x1a\x17.modelexpress.v1.Layout\x12\x45\n\x05Lease\x12\x1d.modelexpress.v1.ShareRequest\x1a\x1b.modelexpress.v1.LeaseEvent0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,33 +28,33 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SHAREREQUEST']._serialized_start=49
   _globals['_SHAREREQUEST']._serialized_end=82
   _globals['_DESCRIPTION']._serialized_start=85
-  _globals['_DESCRIPTION']._serialized_end=324
-  _globals['_DESCRIPTION_HINTSENTRY']._serialized_start=280
-  _globals['_DESCRIPTION_HINTSENTRY']._serialized_end=324
-  _globals['_SUMMARY']._serialized_start=326
-  _globals['_SUMMARY']._serialized_end=450
-  _globals['_MANIFEST']._serialized_start=452
-  _globals['_MANIFEST']._serialized_end=550
-  _globals['_SCALAR']._serialized_start=552
-  _globals['_SCALAR']._serialized_end=648
-  _globals['_LAYOUT']._serialized_start=651
-  _globals['_LAYOUT']._serialized_end=818
-  _globals['_LAYOUT_FACTSENTRY']._serialized_start=774
-  _globals['_LAYOUT_FACTSENTRY']._serialized_end=818
-  _globals['_LEASEEVENT']._serialized_start=820
-  _globals['_LEASEEVENT']._serialized_end=940
-  _globals['_NEWS']._serialized_start=942
-  _globals['_NEWS']._serialized_end=1005
-  _globals['_GRANT']._serialized_start=1008
-  _globals['_GRANT']._serialized_end=1137
-  _globals['_TCPOFFER']._serialized_start=1139
-  _globals['_TCPOFFER']._serialized_end=1179
-  _globals['_NIXLOFFER']._serialized_start=1181
-  _globals['_NIXLOFFER']._serialized_end=1299
-  _globals['_IPCOFFER']._serialized_start=1301
-  _globals['_IPCOFFER']._serialized_end=1373
-  _globals['_REACH']._serialized_start=1375
-  _globals['_REACH']._serialized_end=1464
-  _globals['_PEERSERVICE']._serialized_start=1467
-  _globals['_PEERSERVICE']._serialized_end=1693
+  _globals['_DESCRIPTION']._serialized_end=342
+  _globals['_DESCRIPTION_HINTSENTRY']._serialized_start=298
+  _globals['_DESCRIPTION_HINTSENTRY']._serialized_end=342
+  _globals['_SUMMARY']._serialized_start=344
+  _globals['_SUMMARY']._serialized_end=468
+  _globals['_MANIFEST']._serialized_start=470
+  _globals['_MANIFEST']._serialized_end=568
+  _globals['_SCALAR']._serialized_start=570
+  _globals['_SCALAR']._serialized_end=666
+  _globals['_LAYOUT']._serialized_start=669
+  _globals['_LAYOUT']._serialized_end=836
+  _globals['_LAYOUT_FACTSENTRY']._serialized_start=792
+  _globals['_LAYOUT_FACTSENTRY']._serialized_end=836
+  _globals['_LEASEEVENT']._serialized_start=838
+  _globals['_LEASEEVENT']._serialized_end=958
+  _globals['_NEWS']._serialized_start=960
+  _globals['_NEWS']._serialized_end=1023
+  _globals['_GRANT']._serialized_start=1026
+  _globals['_GRANT']._serialized_end=1176
+  _globals['_TCPOFFER']._serialized_start=1178
+  _globals['_TCPOFFER']._serialized_end=1218
+  _globals['_NIXLOFFER']._serialized_start=1220
+  _globals['_NIXLOFFER']._serialized_end=1338
+  _globals['_IPCOFFER']._serialized_start=1340
+  _globals['_IPCOFFER']._serialized_end=1412
+  _globals['_REACH']._serialized_start=1414
+  _globals['_REACH']._serialized_end=1503
+  _globals['_PEERSERVICE']._serialized_start=1506
+  _globals['_PEERSERVICE']._serialized_end=1732
 # @@protoc_insertion_point(module_scope)

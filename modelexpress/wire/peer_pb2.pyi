@@ -52,8 +52,11 @@ class Description(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     HINTS_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
     rank: builtins.int
+    identity: builtins.bytes
+    """A serialized model_express.p2p.SourceIdentity. The id alone will not do, since its hash ignores case."""
     @property
     def manifest(self) -> global___Manifest: ...
     @property
@@ -70,9 +73,10 @@ class Description(google.protobuf.message.Message):
         manifest: global___Manifest | None = ...,
         hints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         summary: global___Summary | None = ...,
+        identity: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hints", b"hints", "manifest", b"manifest", "mx_source_id", b"mx_source_id", "rank", b"rank", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hints", b"hints", "identity", b"identity", "manifest", b"manifest", "mx_source_id", b"mx_source_id", "rank", b"rank", "summary", b"summary"]) -> None: ...
 
 global___Description = Description
 
@@ -273,21 +277,27 @@ class Grant(google.protobuf.message.Message):
     TCP_FIELD_NUMBER: builtins.int
     NIXL_FIELD_NUMBER: builtins.int
     IPC_FIELD_NUMBER: builtins.int
+    NOT_OFFERED_FIELD_NUMBER: builtins.int
     @property
     def tcp(self) -> global___TcpOffer: ...
     @property
     def nixl(self) -> global___NixlOffer: ...
     @property
     def ipc(self) -> global___IpcOffer: ...
+    @property
+    def not_offered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why a faster transport than TCP is not offered, for the reader's log."""
+
     def __init__(
         self,
         *,
         tcp: global___TcpOffer | None = ...,
         nixl: global___NixlOffer | None = ...,
         ipc: global___IpcOffer | None = ...,
+        not_offered: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "not_offered", b"not_offered", "tcp", b"tcp"]) -> None: ...
 
 global___Grant = Grant
 

@@ -17,19 +17,58 @@ class TrainerRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_ID_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
+    @property
+    def caller(self) -> global___TrainerStatus:
+        """From another rank of the trainer, which has just published."""
+
     def __init__(
         self,
         *,
         worker_id: builtins.str = ...,
+        caller: global___TrainerStatus | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["worker_id", b"worker_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "worker_id", b"worker_id"]) -> None: ...
 
 global___TrainerRequest = TrainerRequest
 
 @typing.final
 class TrainerStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FirstDigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class GroupDigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     RANK_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
@@ -40,6 +79,9 @@ class TrainerStatus(google.protobuf.message.Message):
     INVENTORY_DIGEST_FIELD_NUMBER: builtins.int
     WHOLE_DIGEST_FIELD_NUMBER: builtins.int
     UPCOMING_FIELD_NUMBER: builtins.int
+    CONTENT_DIGEST_FIELD_NUMBER: builtins.int
+    FIRST_DIGESTS_FIELD_NUMBER: builtins.int
+    GROUP_DIGESTS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     world_size: builtins.int
     version: builtins.str
@@ -54,6 +96,16 @@ class TrainerStatus(google.protobuf.message.Message):
     """Of the names and forms of the whole tensors that the ranks divide among themselves."""
     upcoming: builtins.str
     """The version that is being published."""
+    content_digest: builtins.str
+    """Of the bytes that this rank serves."""
+    @property
+    def first_digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """On the first and the last rank: each rank's content digest when it first published this version."""
+
+    @property
+    def group_digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For each group of ranks that are given the same tensors: a digest of this rank's copies."""
+
     def __init__(
         self,
         *,
@@ -66,10 +118,77 @@ class TrainerStatus(google.protobuf.message.Message):
         inventory_digest: builtins.str = ...,
         whole_digest: builtins.str = ...,
         upcoming: builtins.str = ...,
+        content_digest: builtins.str = ...,
+        first_digests: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        group_digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["edition", b"edition", "inventory_digest", b"inventory_digest", "published_ms", b"published_ms", "rank", b"rank", "repeat", b"repeat", "upcoming", b"upcoming", "version", b"version", "whole_digest", b"whole_digest", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "edition", b"edition", "first_digests", b"first_digests", "group_digests", b"group_digests", "inventory_digest", b"inventory_digest", "published_ms", b"published_ms", "rank", b"rank", "repeat", b"repeat", "upcoming", b"upcoming", "version", b"version", "whole_digest", b"whole_digest", "world_size", b"world_size"]) -> None: ...
 
 global___TrainerStatus = TrainerStatus
+
+@typing.final
+class DigestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    EDITION_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    CUTS_FIELD_NUMBER: builtins.int
+    worker_id: builtins.str
+    edition: builtins.str
+    group: builtins.str
+    @property
+    def cuts(self) -> global___Cuts: ...
+    def __init__(
+        self,
+        *,
+        worker_id: builtins.str = ...,
+        edition: builtins.str = ...,
+        group: builtins.str = ...,
+        cuts: global___Cuts | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cuts", b"cuts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cuts", b"cuts", "edition", b"edition", "group", b"group", "worker_id", b"worker_id"]) -> None: ...
+
+global___DigestsRequest = DigestsRequest
+
+@typing.final
+class Digests(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class OfGroupEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    OF_GROUP_FIELD_NUMBER: builtins.int
+    OF_CUTS_FIELD_NUMBER: builtins.int
+    @property
+    def of_group(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The group's tensors, by name."""
+
+    @property
+    def of_cuts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        of_group: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        of_cuts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["of_cuts", b"of_cuts", "of_group", b"of_group"]) -> None: ...
+
+global___Digests = Digests
 
 @typing.final
 class Box(google.protobuf.message.Message):

@@ -24,6 +24,11 @@ class TrainerServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_refit__pb2.TrainerRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_refit__pb2.Inventory.FromString,
                 )
+        self.GetDigests = channel.unary_unary(
+                '/modelexpress.v1.TrainerService/GetDigests',
+                request_serializer=modelexpress_dot_wire_dot_refit__pb2.DigestsRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_refit__pb2.Digests.FromString,
+                )
         self.Order = channel.unary_unary(
                 '/modelexpress.v1.TrainerService/Order',
                 request_serializer=modelexpress_dot_wire_dot_refit__pb2.OrderRequest.SerializeToString,
@@ -53,6 +58,13 @@ class TrainerServiceServicer(object):
 
     def GetInventory(self, request, context):
         """The slices that it holds. Readers ask only when its digest changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDigests(self, request, context):
+        """The digests of bytes that other ranks were given too, and which must agree with theirs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,6 +103,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.GetInventory,
                     request_deserializer=modelexpress_dot_wire_dot_refit__pb2.TrainerRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_refit__pb2.Inventory.SerializeToString,
+            ),
+            'GetDigests': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDigests,
+                    request_deserializer=modelexpress_dot_wire_dot_refit__pb2.DigestsRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_refit__pb2.Digests.SerializeToString,
             ),
             'Order': grpc.unary_unary_rpc_method_handler(
                     servicer.Order,
@@ -148,6 +165,23 @@ class TrainerService(object):
         return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.TrainerService/GetInventory',
             modelexpress_dot_wire_dot_refit__pb2.TrainerRequest.SerializeToString,
             modelexpress_dot_wire_dot_refit__pb2.Inventory.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetDigests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.TrainerService/GetDigests',
+            modelexpress_dot_wire_dot_refit__pb2.DigestsRequest.SerializeToString,
+            modelexpress_dot_wire_dot_refit__pb2.Digests.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

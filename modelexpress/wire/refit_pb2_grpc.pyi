@@ -31,6 +31,12 @@ class TrainerServiceStub:
     ]
     """The slices that it holds. Readers ask only when its digest changes."""
 
+    GetDigests: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.refit_pb2.DigestsRequest,
+        modelexpress.wire.refit_pb2.Digests,
+    ]
+    """The digests of bytes that other ranks were given too, and which must agree with theirs."""
+
     Order: grpc.UnaryUnaryMultiCallable[
         modelexpress.wire.refit_pb2.OrderRequest,
         modelexpress.wire.refit_pb2.OrderResponse,
@@ -61,6 +67,12 @@ class TrainerServiceAsyncStub:
         modelexpress.wire.refit_pb2.Inventory,
     ]
     """The slices that it holds. Readers ask only when its digest changes."""
+
+    GetDigests: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.refit_pb2.DigestsRequest,
+        modelexpress.wire.refit_pb2.Digests,
+    ]
+    """The digests of bytes that other ranks were given too, and which must agree with theirs."""
 
     Order: grpc.aio.UnaryUnaryMultiCallable[
         modelexpress.wire.refit_pb2.OrderRequest,
@@ -96,6 +108,14 @@ class TrainerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelexpress.wire.refit_pb2.Inventory, collections.abc.Awaitable[modelexpress.wire.refit_pb2.Inventory]]:
         """The slices that it holds. Readers ask only when its digest changes."""
+
+    @abc.abstractmethod
+    def GetDigests(
+        self,
+        request: modelexpress.wire.refit_pb2.DigestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.refit_pb2.Digests, collections.abc.Awaitable[modelexpress.wire.refit_pb2.Digests]]:
+        """The digests of bytes that other ranks were given too, and which must agree with theirs."""
 
     @abc.abstractmethod
     def Order(

@@ -1,6 +1,7 @@
 """NeMo-RL is not installed. `Job` and `receive` are stand-ins that make the calls of its synchroniser and workers."""
 
 import asyncio
+import functools
 import gc
 import json
 import os
@@ -140,9 +141,62 @@ def test_no_rank_installs_if_a_loader_fails_on_one_and_the_next_refit_works(job)
     errors = running.refit(small(1))
     running.models[1]["1.out"] = kept
     assert errors[:2] == ["", ""] and "rollout rank 1 could not pull it" in errors[2] and "1.out" in errors[3]
-    assert "refit before it generates" in errors[2]
     assert running.holds(small(0))
     running.installs(small(2))
+
+
+def test_planning_writes_nothing_that_the_loading_code_makes_itself(job):
+    running, scales = job(), torch.zeros(3)
+    load = running.load
+
+    def load_with_scales(rank, batch):
+        for _, tensor in batch:
+            made = torch.tensor([0.0]).add_(tensor.flatten()[0].item() + 1)
+            scales[rank].copy_(made[0])
+            scales.data[2] = 5
+            assert made.item() >= 1
+        load(rank, batch)
+
+    running.load = load_with_scales
+    del running.models[1]["1.out"]
+    assert all(running.refit(small(1))[2:]) and not scales.any()
+
+
+class Logits(torch.nn.Identity):
+    __module__ = "vllm.stand_in"
+
+
+def test_after_a_failed_install_no_rank_generates_until_a_refit_succeeds(job):
+    running = job()
+    running.installs(small(1))
+    kept = running.models[1].pop("1.out")
+    errors = running.refit(small(2))
+    assert "rollout rank 1 could not install it" in errors[2] and "1.out" in errors[3]
+    with pytest.raises(mx.RefitError, match="must not generate"):
+        Logits()(1)
+    running.models[1]["1.out"] = kept
+    running.installs(small(3))
+    assert Logits()(1) == 1
+
+
+def test_a_rollout_that_has_missed_a_refit_does_not_pass_it_off_as_the_next(job):
+    running = job()
+    running.installs(small(1))
+    assert running.refit(small(2), receivers=[]) == ["", ""]
+    with ThreadPoolExecutor(4) as pool:
+        sends, load, once = [], running.load, threading.Lock()
+
+        def send_while_installing(rank, batch):
+            if once.acquire(blocking=False):
+                sends.extend(pool.submit(send, engine, small(3).items()) for engine in running.policy)
+            wait_until(lambda: len(sends) == 2 and all(job.done() for job in sends))
+            load(rank, batch)
+
+        pulls = [
+            pool.submit(receive, running.rollout[n], functools.partial(send_while_installing, n)) for n in range(2)
+        ]
+        assert all("the policy is at refit 3" in str(job.exception()) for job in pulls)
+    running.installs(small(4))
 
 
 def test_no_rank_installs_if_one_has_gone(job):

@@ -189,15 +189,37 @@ class MeshRank:
         with pytest.raises(mx.RefitError, match="partial sum"):
             self.trainer.publish(2, {"sum": partial})
 
+    def publish_drifted_replicas(self):
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        local = torch.full((2,), self.mesh.get_coordinate()[1] + (self.trainer.rank == 3))
+        self.trainer.publish(3, {"drifted": DTensor.from_local(local, self.mesh, [Replicate(), Shard(0)])})
+
 
 def test_dtensors_on_a_mesh_of_two_dimensions(rollout, spawn, tmp_path):
-    finish_all([spawn(MeshRank, rank, tmp_path).begin("publish") for rank in range(4)])
+    finish_all(ranks := [spawn(MeshRank, rank, tmp_path).begin("publish") for rank in range(4)])
     reader = rollout(lambda name, tensor: tensor)
     reader.update(1)
     shapes = {"hybrid": (5, 3), "grid": (3, 5), "mostly empty": (1, 2), "replicated": ()}
     assert reader.holds(
         {n: numbered(s) for n, s in shapes.items()} | {"fsdp over tp": numbered((10, 4), torch.float32)}
     )
+    finish_all([rank.begin("publish_drifted_replicas") for rank in ranks])
+    with pytest.raises(mx.RefitError, match="drifted differs between trainer ranks 1 and 3"):
+        reader.update(3)
+
+
+def test_a_checksum_is_the_same_through_a_device():
+    from modelexpress.device.accelerator import HOST
+    from modelexpress.refit import checksums
+
+    tensor, on_host = numbered((700, 301)), checksums.Checksums().of(numbered((700, 301)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checksums, "HOST", None)
+        through_device = checksums.Checksums()
+        assert (
+            through_device.of(tensor) == on_host != through_device.of(tensor.t()) and HOST in through_device._digesters
+        )
 
 
 def test_a_stream_of_whole_tensors_is_divided_and_may_reuse_its_buffer(trainers, rollout):

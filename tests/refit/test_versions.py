@@ -116,7 +116,52 @@ def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, ro
     assert reader.receiver.run.find("1").stamp.version == "1"
 
 
+@pytest.mark.parametrize("restarted", [[0], [1], [3], [0, 1], [2, 3]])
+@pytest.mark.parametrize("first_to_start", [0, 3])
+def test_ranks_that_restart_alone_may_reuse_a_name_only_for_the_same_bytes(restarted, first_to_start, rollout, stack):
+    group = {}
+
+    def start(ranks, seed):
+        for rank in set(ranks) & group.keys():
+            group[rank].close()
+        for rank in ranks:
+            group[rank] = stack.enter_context(mx.Trainer("run", rank, 4, mx.Settings(transport="tcp")))
+            group[rank].publish(1, rows_of(moe(seed, hidden=16), rank, 4))
+
+    start(sorted(range(4), reverse=bool(first_to_start)), 1)
+    start(restarted, 2)
+    with pytest.raises(mx.RefitError, match=f"trainer rank {restarted[0]}.* reused the name for other bytes"):
+        rollout().update(1)
+    for ranks, seed in [(restarted, 1), (range(4), 3)]:
+        start(ranks, seed)
+        (reader := rollout()).update(1)
+        assert reader.holds_seed(seed, hidden=16)
+
+
 ONES = torch.ones(4, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (lambda tensor, rank: tensor, "w differs between trainer ranks 0 and 1"),
+        (lambda tensor, rank: mx.Slice(tensor, (0, 0), (4, 2)), r"w\[0:4, 0:2\] differs between trainer ranks"),
+        (lambda tensor, rank: mx.Slice(tensor[rank : rank + 3], (rank, 0), (4, 2)), r"w\[1:3, 0:2\] differs"),
+    ],
+    ids=["plain", "the same slice", "overlapping slices"],
+)
+def test_ranks_that_are_given_the_same_block_must_agree_on_it(given, message, trainers, rollout):
+    group, reader, other = trainers(2, transport="tcp"), rollout(lambda name, tensor: tensor), ONES.clone()
+    other[2, 1] = 2
+    for trainer, tensor in zip(group, (ONES, other), strict=True):
+        trainer.publish(1, {"w": given(tensor, trainer.rank)})
+    for attempt in (group[0].wait, lambda: reader.update(1)):
+        with pytest.raises(mx.RefitError, match=message):
+            attempt()
+    for trainer, tensor in zip(group, (other.t().contiguous().t(), other), strict=True):
+        trainer.publish(2, {"w": given(tensor, trainer.rank)})
+    reader.update(2)
+    assert reader.holds({"w": other})
 
 
 @pytest.mark.parametrize(

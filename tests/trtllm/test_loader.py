@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import re
-import shutil
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 import modelexpress as mx
 from modelexpress.peer import turn
 from modelexpress.swarm.claim import LEASE_SECONDS
+from tests.hub import into_cache
 from tests.processes import wait_until
 from tests.trtllm import engine
 from tests.trtllm.model import write_checkpoint
@@ -171,7 +171,7 @@ def test_a_snapshot_without_weight_files_starts_only_from_peers(replica, expecte
     (tmp_path / "bare" / snapshot).mkdir(parents=True)
     with pytest.raises(mx.LoadError, match="holds no weight files, and peers could not supply them: no source"):
         replica(str(tmp_path / "bare" / snapshot)).load()
-    replica(write_checkpoint(tmp_path / "whole" / snapshot)).load()
+    replica(str(into_cache(Path(write_checkpoint(tmp_path / "files")), tmp_path / "whole" / snapshot))).load()
     assert replica(str(tmp_path / "bare" / snapshot)).load().model() == expected
 
 
@@ -263,7 +263,8 @@ def test_each_setting_changes_the_id_and_the_mount_point_does_not(replica, folde
         lambda loader: monkeypatch.setenv("MX_MODEL_REVISION", "r2"),
         lambda loader: monkeypatch.setattr(sys.modules["tensorrt_llm"], "__version__", "1.4.0"),
     ]
-    replica(str(shutil.copytree(folder, tmp_path / "mount" / Path(folder).name))).load()
+    (tmp_path / "mount").symlink_to(Path(folder).parent)
+    replica(str(tmp_path / "mount" / Path(folder).name)).load()
     for change in changes:
         change(loader := replica())
         loader.load()

@@ -332,3 +332,10 @@ def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, spaw
     publish(restarted := trainers(2), 5, checkpoint("moe"))
     mx.update_vllm(restarted[0], server.url)
     assert train.answers(server.url) == before and state() == ("5", False)
+
+    other = {"weights_path": str(checkpoint("moe", 2))}
+    server.request("/collective_rpc", {"method": "reload_weights", "kwargs": other})
+    assert state() == ("default", False)
+    mx.update_vllm(restarted[0], server.url)
+    server.request("/sleep?level=2", {})
+    assert state() == ("incomplete", True)

@@ -1,6 +1,7 @@
 """The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
 
 import functools
+import random
 import types
 
 import pytest
@@ -143,3 +144,67 @@ def test_writes_past_a_weight_loader_are_kept_and_counted_once():
     config = types.SimpleNamespace(dtype=torch.float32)
     reload.install(model, config, torch.device("cpu"), tensors, planning.Plan([], [], writes_directly=True))
     assert (model.weight.tolist(), model.scale.tolist(), model.weight.data_ptr()) == ([2, 2, 2, 0], [3], address)
+
+
+def install_and_die(rank, version):
+    """The driver does not live to finish the update."""
+    rank.worker.start_weight_update()
+    rank.worker.update_weights({"version_id": version})
+
+
+def test_a_version_that_is_published_again_after_it_was_pulled_is_pulled_again(checkpoint, trainers, start):
+    plain = start(checkpoint("dense", 3), Loading, wait=False, load_format="auto")
+    replica, group = start(checkpoint("dense"), Loading, flags=FLAGS), trainers(2)
+    replica.run(add_back_end)
+    publish(group, 1, checkpoint("dense", 2))
+    replica.run(prefetch, 1)
+    publish(group, 1, checkpoint("dense", 3))
+    replica.run(update, 1)
+    assert replica.outputs() == plain.outputs()
+
+
+def served_revisions():
+    client = mx.MxClient()
+    refs = [ref for ref in client.list_sources(None, SOURCE_STATUS_READY).instances if ref.model_name == "dense"]
+    return {client.get_metadata(ref.mx_source_id, ref.worker_id).identity.revision for ref in refs}
+
+
+def schedule(seed):
+    """Each has a dead driver that is followed by a change of the weights, and by the start of another update."""
+    pick = random.Random(seed)
+    changes = ["deep sleep", "reload", "light sleep"]
+    steps = pick.choices(["refit", "dead driver", "join", *changes], k=8)
+    at = pick.randrange(len(steps))
+    return [*steps[:at], "dead driver", changes[seed % 3], "begin an update", "join", *steps[at:], "refit", "join"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_is_served_under_a_versions_name_is_that_version(seed, checkpoint, trainers, start):
+    plain = {n: start(checkpoint("dense", n), Loading, wait=False, load_format="auto") for n in (2, 3)}
+    expected = {n: each.outputs() for n, each in plain.items()}
+    replica, group, version = start(checkpoint("dense"), Loading, flags=FLAGS), trainers(2), 0
+    replica.run(add_back_end)
+    is_intact = False
+    for step in schedule(seed):
+        if step in ("refit", "dead driver"):
+            version, is_intact = version + 1, True
+            publish(group, version, checkpoint("dense", 2 + version % 2))
+            replica.run(prefetch, version)
+            replica.run(update if step == "refit" else install_and_die, version)
+        elif step.endswith("sleep"):
+            is_intact &= step == "light sleep"
+            replica.call_worker("sleep", 1 if step == "light sleep" else 2)
+            replica.call_worker("wake_up")
+        elif step == "reload":
+            is_intact = False
+            replica.call_worker("reload_weights", None, str(checkpoint("dense")))
+        elif step == "begin an update":
+            replica.call_worker("start_weight_update")
+            replica.call_worker("finish_weight_update")
+        elif version:
+            joiner = start(checkpoint("dense"), Loading, flags=FLAGS, env={"MX_RUN": "run"})
+            assert joiner.outputs() == expected[2 + version % 2]
+            assert ("origin=peer" in joiner.load_lines()[0][0]) == is_intact
+            joiner.ranks[0].leave()
+        names = {revision.partition("#")[0] for revision in served_revisions() if revision.startswith("run@")}
+        assert names == ({f"run@{version}"} if is_intact else set()), step

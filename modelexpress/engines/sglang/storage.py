@@ -41,14 +41,18 @@ class Storage:
         return {} if self._format == "auto" else {"storage_format": self._format}
 
     def revision(self) -> str:
-        return revision.revision_of(self._location, override=self._override, commit=self._commit)
+        return self._revision_of(self._location, self._commit)
+
+    def _revision_of(self, location: str, commit: str) -> str:
+        cache = self._load_config.download_dir
+        return revision.revision_of(location, override=self._override, commit=commit, hub_cache=cache)
 
     def other_checkpoints(self, model: Any) -> dict[str, str]:
         """Some models also read checkpoints that only the built model names."""
         sources = model.secondary_weights if hasattr(model, "secondary_weights") and not self._override else ()
         return {
-            f"the checkpoint for {source.prefix or source.model_or_path}": revision.revision_of(
-                source.model_or_path, commit=_commit(source.model_or_path, source.revision)
+            f"the checkpoint for {source.prefix or source.model_or_path}": self._revision_of(
+                source.model_or_path, _commit(source.model_or_path, source.revision)
             )
             for source in sources
             if source.model_or_path != self._model_config.model_path

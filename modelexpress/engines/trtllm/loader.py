@@ -103,8 +103,7 @@ class MxModelLoader:
         try:
             changed = attempt(load.changed_since_pull)
         except ModelExpressError as error:
-            log.warning("the weights could not be checked again after TensorRT-LLM's hooks: %s", error)
-            return
+            changed = f"they can no longer be checked: {error}"
         if changed:
             self.cleanup()
             raise LoadError(

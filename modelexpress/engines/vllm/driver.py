@@ -20,7 +20,7 @@ _PHASES, _MARGIN_SECONDS = 2, 15
 UNCHANGED = "the weights are unchanged"
 # Unlike /resume, this leaves a server paused while some of its memory, such as the KV cache, is asleep.
 _RESUME = "wake_up?tags=scheduling"
-_INCOMPLETE = "incomplete"
+INCOMPLETE = "incomplete"
 _ANSWER_BYTES = 4096
 
 
@@ -79,13 +79,13 @@ class _Server:
         try:
             self.post(f"pause?mode={pause}")
             # Said first, since we may die, or the server hang, while its weights change.
-            self.post("update_weight_version", new_version=_INCOMPLETE)
+            self.post("update_weight_version", new_version=INCOMPLETE)
             has_begun = True
             self.post("start_weight_update")
             self.post("update_weights", update_info={"version_id": version})
             self.post("finish_weight_update", weight_version=version)
         except RefitError as error:
-            if before != _INCOMPLETE and (not has_begun or UNCHANGED in str(error)) and self._restores(before):
+            if before != INCOMPLETE and (not has_begun or UNCHANGED in str(error)) and self._restores(before):
                 raise
             raise RefitError(f"{error} (it stays paused)") from None
         self.post(_RESUME)

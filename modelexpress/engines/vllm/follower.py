@@ -33,9 +33,17 @@ class Follower:
 
     def pulled(self, name: str) -> Stamp:
         deadline, ahead, self._ahead = time.monotonic() + self._timeout, self._ahead, ""
-        if self._last and ahead == name and not self._ended(self._last, deadline).exception():
-            return self._last.result()
+        job = self._ended(self._last, deadline) if self._last and ahead == name else None
+        if job and not job.exception() and not self._was_replaced(job.result()):
+            return job.result()
         return self._ended(self._begin(name, deadline, may_plan=True), deadline).result()
+
+    def _was_replaced(self, stamp: Stamp) -> bool:
+        """Whether the trainer has published under that name again since we pulled."""
+        if not (status := self.receiver.run.leaders_status()):
+            return False
+        is_another = status.version == stamp.version and status.published_ms != stamp.published_ms
+        return is_another or status.upcoming == stamp.version
 
     def _ended(self, job: Future[Stamp], deadline: float) -> Future[Stamp]:
         if wait([job], deadline - time.monotonic()).not_done:

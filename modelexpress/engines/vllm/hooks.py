@@ -19,9 +19,9 @@ def _before_reload(arguments: Arguments) -> None:
     # Before 0.35, the method takes *args and **kwargs.
     given = {**arguments, **arguments.get("kwargs", {})}
     given |= zip(("weights_iterator", "weights_path"), arguments.get("args", ()), strict=False)
-    if given.get("weights_path") is not None:
+    if given.get("weights_path") is not None or given.get("weights_iterator") is not None:
         lifecycle.version = None
-    if lifecycle.version and given.get("weights_iterator") is None:
+    if lifecycle.version:
         raise RefitError(
             f"this replica is at {lifecycle.version}, and a reload would serve the checkpoint under that name. "
             "Update it from its trainer, or give weights_path."

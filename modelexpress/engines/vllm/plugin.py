@@ -3,10 +3,8 @@
 import contextlib
 import logging
 import os
-from typing import Any
 
 from modelexpress.engines.logs import apply_log_level
-from modelexpress.errors import SettingsError
 from modelexpress.settings import OLDER_NAMES, Settings
 
 _RAY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -19,25 +17,19 @@ def register() -> None:
 
         register_model_loader("mx")(ModelExpressModelLoader)
     _pass_settings_through_ray()
-    if os.environ.get("MX_RUN", "").strip():
-        _report_joined_version()
+    # Only a worker with a registry can be refitted.
+    if any(os.environ.get(name) for name in ("MX_RUN", "MX_SERVER_ADDRESS", OLDER_NAMES["server_address"])):
+        _keep_version_label()
 
 
-def _report_joined_version() -> None:
-    """An engine's version is only ever set from outside. This method is the first to run after its workers load."""
+def _keep_version_label() -> None:
     from vllm.v1.engine.core import EngineCore
 
-    from modelexpress.engines.lifecycle import install
+    if hasattr(EngineCore, "set_weight_version"):
+        from modelexpress.engines.lifecycle import install
+        from modelexpress.engines.vllm.version_label import ENGINE_HOOKS
 
-    def report(arguments: dict[str, Any]) -> None:
-        from modelexpress.engines.vllm.join import joined_version
-
-        core = arguments["self"]
-        if not all(versions := core.collective_rpc(joined_version)):
-            raise SettingsError("MX_RUN needs --load-format modelexpress, and must be set for every worker")
-        core.set_weight_version(versions[0])
-
-    install(EngineCore, {"_initialize_kv_caches": (report, None)})
+        install(EngineCore, ENGINE_HOOKS)
 
 
 def _pass_settings_through_ray() -> None:

@@ -80,7 +80,11 @@ class Storage:
         if self.format not in _READ_THE_MODEL_PATH and not self._override:
             raise IdentityError(f"we cannot tell what the {self.format} loader reads. Set MX_MODEL_REVISION.")
         pinned = self._model_config.revision if self.location == self._model_config.model else None
-        return revision.revision_of(self.location, override=self._override, commit=_commit(pinned))
+        return self._revision_of(self.location, _commit(pinned))
+
+    def _revision_of(self, location: str, commit: str) -> str:
+        cache = self._load_config.download_dir
+        return revision.revision_of(location, override=self._override, commit=commit, hub_cache=cache)
 
     def other_checkpoints(self, model: Any) -> dict[str, str]:
         """Some models, such as Ultravox, also read checkpoints that only the built model names."""
@@ -88,7 +92,7 @@ class Storage:
         for source in model.secondary_weights if hasattr(model, "secondary_weights") and not self._override else ():
             if (location := source.model_or_path) != self._model_config.model:
                 commit = _commit(resolve_revision(location, source.revision))
-                facts[f"the checkpoint for {source.prefix or location}"] = revision.revision_of(location, commit=commit)
+                facts[f"the checkpoint for {source.prefix or location}"] = self._revision_of(location, commit)
         return facts
 
     def has_weight_files(self) -> bool:

@@ -54,7 +54,6 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         install_hooks(vllm_config)  # To hear of sleep, whichever loader built the model.
         self._failures = WorkerFailures(vllm_config)
         self._follower: Follower | None = None
-        self._installed: Stamp | None = None  # Until the update is finished.
 
     def init_transfer_engine(self, init_info: ModelExpressWeightTransferInitInfo) -> None:
         """Also how a pull is started while the engine serves: unlike an update, it opens no session in vLLM."""
@@ -89,7 +88,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
 
     def receive_weights(self, update_info: ModelExpressWeightTransferUpdateInfo) -> None:
         """Also installs, since vLLM 0.32 cannot start another update after a failure in `finish_weight_update`."""
-        agree, name, self._installed = self._agreement(across_dp=True), update_info.version_id, None
+        agree, name = self._agreement(across_dp=True), update_info.version_id
         try:
             chosen = agree.on_text(lambda: self._pulled(name).revision)
             stamp = agree.on(lambda: self._holding(chosen))
@@ -106,8 +105,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
                 f"the install of {stamp} failed, and this replica must not serve until an update succeeds: {error}"
             ) from None
         self._failures.serve()
-        self._installed = stamp
         log.info("installed: run=%s version=%s seconds=%.2f", stamp.run, stamp.version, time.monotonic() - started)
+        # The digests are taken now, since anything may happen to the weights before the driver's next call.
+        if versions := Versions.of(self.model):
+            versions.share(self.model, shared_node(Settings()), stamp, self._following.plan.kept)
 
     def _pulled(self, name: str | int) -> Stamp:
         lifecycle.require_awake()
@@ -125,9 +126,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         torch.accelerator.synchronize()
 
     def finish_weight_update(self) -> None:
-        stamp, self._installed = self._installed, None
-        if stamp and (versions := Versions.of(self.model)):
-            versions.share(self.model, shared_node(Settings()), stamp, self._following.plan.kept)
+        """The version was installed and shared in `receive_weights`."""
 
     def shutdown(self) -> None:
         follower, self._follower = self._follower, None
