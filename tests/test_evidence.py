@@ -1,6 +1,5 @@
 """Two checkpoints share a revision only on evidence that they are the same bytes, however they were put there."""
 
-import logging
 import os
 import shutil
 import subprocess
@@ -15,7 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+import modelexpress as mx
 from modelexpress.errors import IdentityError
+from modelexpress.identity import hub as records
 from modelexpress.identity.revision import revision_of
 from modelexpress.identity.seal import write_seal
 from tests import hub
@@ -125,11 +126,13 @@ def test_no_pair_that_differs_shares_a_revision(origin, placings, row, keep_time
         assert None not in unedited and named(second) not in unedited
 
 
-def test_fine_tunes_with_an_images_fixed_times_differ_and_the_log_says_how_to_share(tmp_path, caplog):
-    caplog.set_level(logging.INFO)
+def test_fine_tunes_with_an_images_fixed_times_differ_and_the_log_says_how_to_share(tmp_path, registry, new_peer):
     first = fix_times(make(tmp_path / "a b" / "model", [100, 900, 2000]))
     second = fix_times(make(tmp_path / "c" / "model", [101, 901, 2001]))
-    assert revision(first) != revision(second) and f"modelexpress seal '{first}'" in caplog.text
+    ours, theirs = (mx.SourceIdentity(model_name="model", revision=revision(folder)) for folder in (first, second))
+    new_peer().share(theirs, 0, {})
+    with pytest.raises(mx.LoadError, match=f"no source has this id.*modelexpress seal '{first}'"):
+        new_peer().load(ours, 0, {})
 
 
 def test_two_downloads_of_one_commit_match_until_one_is_edited(tmp_path):
@@ -148,6 +151,44 @@ def test_an_older_file_put_over_a_download_is_seen_though_the_client_renews_its_
         download(local_dir=folder)
     assert (folder / FILE).read_bytes() != (tmp_path / "hub" / FILE).read_bytes()
     assert revision(folder).startswith("files-")
+
+
+@pytest.mark.parametrize("where", ["local_dir", "cache_dir"])
+def test_a_large_download_is_not_hashed_and_a_small_copy_is(tmp_path, monkeypatch, where):
+    folder = downloaded(make(tmp_path / "hub"), tmp_path / "first", where)
+    time.sleep(0.02)
+    copy = copied(tmp_path / "first", tmp_path / "copy", "--archive") / folder.relative_to(tmp_path / "first")
+    assert revision(copy) == hub.COMMIT
+    monkeypatch.setattr(records, "_WORTH_HASHING", 0)
+    assert revision(copy).startswith("files-")
+    # On a coarse clock, a cache that the client has filled within one tick looks like a copy.
+    was_moved = (stat := (folder / FILE).stat()).st_ctime_ns > stat.st_mtime_ns
+    assert (revision(folder) == hub.COMMIT) == (was_moved or where == "local_dir")
+
+
+@pytest.mark.parametrize("how", ["linked over it", "given its records"])
+def test_an_older_fine_tune_does_not_take_a_downloads_commit(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(records, "_RECORDED_WITHIN_SECONDS", 0.05)
+    tuned = make(tmp_path / "tuned", [7])
+    time.sleep(0.1 if how == "given its records" else 0)
+    base = downloaded(make(tmp_path / "hub"), tmp_path / "base", "local_dir")
+    if how == "linked over it":
+        (base / FILE).unlink()
+        (base / FILE).symlink_to(tuned / FILE)
+    else:
+        shutil.copytree(base / ".cache", tuned / ".cache")
+    assert revision(base if how == "linked over it" else tuned).startswith("files-")
+
+
+@pytest.mark.parametrize("where", ["local_dir", "cache_dir"])
+def test_a_part_of_a_commit_is_not_the_commit(tmp_path, where):
+    names, served = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)], make(tmp_path / "hub")
+    for row, name in enumerate([*names, "ema.safetensors"]):
+        shutil.move(make(tmp_path / name, [row]) / FILE, served / name)
+    with hub.serving(served) as download:
+        choices = [names, names[:1], ["ema.safetensors"]]
+        revisions = [revision(download(choice, **{where: tmp_path / str(n)})) for n, choice in enumerate(choices)]
+    assert revisions[0] == hub.COMMIT and len(set(revisions)) == 3
 
 
 def test_downloads_of_other_files_of_one_commit_differ(tmp_path):

@@ -94,3 +94,17 @@ def test_a_credential_opens_the_way_and_a_stranger_gets_and_gives_nothing(
     source, target = (spawn(OnHost, network.host(), **settings) for _ in range(2))
     assert source.load(1).origin == "storage" and target.load().origin == "peer" and target.holds(1)
     assert stranger.load(3).origin == "storage"
+
+
+def test_a_closed_worker_that_cannot_bind_its_loopback_address_listens_nowhere(network, on_the_hub, spawn):
+    on_the_hub(MX_TRUSTED_NETWORK="true")
+    host = network.host()
+    subprocess.run(["ip", "-n", host[0], "-6", "addr", "flush", "dev", "lo"], check=True)
+    source = spawn(OnHost, host, worker_host="::1")
+    source.share(1)
+    assert not listening(host) and "cannot listen on ::1" in source.log()
+
+
+def test_a_closed_worker_may_be_given_a_name_for_loopback(registry, spawn):
+    spawn(Worker, worker_host="127.1").share(1)
+    assert spawn(Worker).load().origin == "peer"

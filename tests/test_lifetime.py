@@ -167,6 +167,19 @@ def test_freeing_withdraws_first_and_an_offloader_gets_its_memory_back(registry,
     assert not ready()
 
 
+def load_rows_in_a_child(worker):
+    rows = torch.utils.data.DataLoader(
+        worker.weights["large"][:4], batch_size=None, num_workers=1, timeout=20, multiprocessing_context="fork"
+    )
+    return [row.item() for row in rows] == worker.weights["large"][:4].tolist()
+
+
+def test_a_forked_child_may_move_its_copy_of_shared_memory(registry, spawn):
+    source = spawn(Worker, transport="tcp")
+    source.share(1)
+    assert source.run(load_rows_in_a_child) and spawn(Worker).load().origin == "peer"
+
+
 def test_a_late_goodbye_does_not_end_a_new_offer(registry, new_peer, monkeypatch):
     peer, call, goodbyes = new_peer(), Connection._call, []
 

@@ -24,8 +24,10 @@ def require_may_listen(host: str, settings: Settings) -> None:
 
 
 def host_to_serve_on(wanted: str, settings: Settings) -> str:
-    if not settings.is_closed or is_loopback(wanted):
+    if not settings.is_closed:
         return wanted
+    if is_loopback(wanted):  # As an address, since a reader with no token trusts no name.
+        return str(socket.getaddrinfo(wanted, 0)[0][4][0])
     _warn_once(wanted)
     return "127.0.0.1"
 

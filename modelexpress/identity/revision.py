@@ -1,7 +1,5 @@
 """Names a checkpoint and its content, wherever it is kept."""
 
-import functools
-import logging
 import os
 import re
 from pathlib import Path
@@ -13,9 +11,11 @@ from modelexpress.identity.objects import is_object_uri, object_revision
 from modelexpress.identity.seal import SEAL_NAME, check_seal, seal_command
 from modelexpress.identity.source import exact
 
-log = logging.getLogger(__name__)
 
-_FINGERPRINT = "files-"
+class _OfTheseFiles(str):
+    """A revision that only the very same files have. It carries what would let copies of them match."""
+
+    remedy = ""
 
 
 def model_name(location: str) -> str:
@@ -34,26 +34,28 @@ def revision_of(location: str, *, override: str = "", commit: str = "", hub_cach
         return exact(override)
     if is_object_uri(location):
         return object_revision(location)
-    if not os.path.exists(location):
-        if not re.fullmatch(hub.COMMIT, commit):
-            raise IdentityError(
-                f"{location} is not a local path and was not resolved to a Hub commit, and a branch can move. "
-                "Pass a commit as the revision, or set MX_MODEL_REVISION."
-            )
-        # The engine will read whatever the cache already holds, which may have been edited.
-        location = str(hub.cached_snapshot(location, commit, hub_cache))
+    is_hub_id = not os.path.exists(location)
+    if is_hub_id and not re.fullmatch(hub.COMMIT, commit):
+        raise IdentityError(
+            f"{location} is not a local path and was not resolved to a Hub commit, and a branch can move. "
+            "Pass a commit as the revision, or set MX_MODEL_REVISION."
+        )
+    path = hub.cached_snapshot(location, commit, hub_cache) if is_hub_id else Path(location)
     try:
-        return _local_revision(Path(os.path.abspath(location)))
+        # The engine will download what the cache lacks, and read what it already holds, which may have been edited.
+        if is_hub_id and hub.is_untouched_snapshot(Path(os.path.abspath(path)), list_files(path)):
+            return commit
+        return _local_revision(Path(os.path.abspath(path)))
     except OSError as error:
-        raise IdentityError(f"cannot read the checkpoint in {location}: {error}") from None
+        raise IdentityError(f"cannot read the checkpoint in {path}: {error}") from None
 
 
 def _local_revision(path: Path) -> str:
     if path.is_file():
         return _very_same_files(path.parent, [path.name], remedy="set MX_MODEL_REVISION")
     names = list_files(path)
-    if (snapshot := hub.SNAPSHOT.fullmatch(str(path))) and hub.is_untouched_snapshot(path, names):
-        return snapshot["commit"]
+    if revision := hub.snapshot_revision(path, names):
+        return revision
     # A seal comes before the records of a download, since copies of the folder can match it and cannot match them.
     if (path / SEAL_NAME).exists():
         return check_seal(path, names)
@@ -71,13 +73,9 @@ def _very_same_files(folder: Path, names: list[str], remedy: str) -> str:
             f"nothing shows which bytes {folder} holds, since its file system keeps no real change times. "
             f"To share it, {remedy}, for a read-only image before it is built."
         )
-    _explain_once(folder, remedy)
-    return _FINGERPRINT + found
-
-
-@functools.cache
-def _explain_once(folder: Path, remedy: str) -> None:
-    log.info("%s matches only replicas that mount these very files. For copies to match too, %s.", folder, remedy)
+    revision = _OfTheseFiles(f"files-{found}")
+    revision.remedy = remedy
+    return revision
 
 
 def has_only_a_seal(location: str) -> bool:
@@ -87,6 +85,4 @@ def has_only_a_seal(location: str) -> bool:
 
 def advice(revision: str) -> str:
     """What to add to a report that no source has this revision."""
-    if not revision.startswith(_FINGERPRINT):
-        return ""
-    return "copies of a local checkpoint match only after `modelexpress seal DIR`"
+    return f"for copies of this checkpoint to match, {revision.remedy}" if isinstance(revision, _OfTheseFiles) else ""

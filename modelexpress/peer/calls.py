@@ -12,6 +12,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.is_closed = False
+        self.has_let_go = False  # Whether `close` has returned, after which the weights are not ours to write.
         self._threads: list[int] = []
         self._changed = threading.Condition()
 
@@ -40,6 +41,7 @@ class Calls:
             yield
         with self._changed:
             self._changed.wait_for(lambda: set(self._threads) <= {threading.get_ident()})
+        self.has_let_go = True
 
     def require_open(self) -> None:
         if self.is_closed:

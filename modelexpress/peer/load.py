@@ -218,6 +218,8 @@ class Load:
             raise named.finder.nothing_left() if named.finder.failures else NoSourceError("no source sent more pieces")
 
     def _adopt(self) -> None:
+        if self._named:
+            self._named.node.require_open()
         for write in self._weights.scalar_writes(self._manifest) if self._weights and self._manifest else ():
             write()
         self._target.adopt()

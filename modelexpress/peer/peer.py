@@ -150,6 +150,7 @@ class _InPlace:
         return self._found()
 
     def adopt(self) -> None:
+        self._calls.require_open()
         self._copy_back()
         if self._backup:
             self._backup.close()
@@ -157,7 +158,7 @@ class _InPlace:
 
     def discard(self) -> None:
         if self._backup:
-            self._backup.restore()
+            self._backup.close() if self._calls.has_let_go else self._backup.restore()
         self._backup = None
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:

@@ -17,7 +17,7 @@ from modelexpress.refit import agreement
 from modelexpress.refit.catalog import Catalog
 from modelexpress.refit.contact import Contact
 from modelexpress.refit.names import Stamp, trainer_identity
-from modelexpress.refit.witness import witnesses
+from modelexpress.refit.witness import partners
 from modelexpress.registry.catalog import listed
 from modelexpress.swarm.timing import sync_delay
 from modelexpress.text import plain, ranges
@@ -118,22 +118,23 @@ class Run:
             raise RefitError(plain(f"{stamp} is not available: {error}")) from None
         return Version(stamp, self._catalog[1], [contact for contact, _ in answers], editions)
 
-    def tell_witnesses(self, own: TrainerStatus) -> list[TrainerStatus]:
-        """For a trainer's rank that has just published. Returns the statuses that it has had to ask for, which are
-        of ranks that may have published before it could be told."""
-        with contextlib.suppress(SourceError):
-            if known := self._contacts:
-                on_each(lambda rank: known[rank].status(own), witnesses(len(known)))
-                return []
-        self._contacts = []
-        answers = self._survey()[0]
-        # While an older trainer of this name is still closing, we cannot tell its ranks from ours.
-        claims = Counter(status.rank for _, status in answers)
-        answers = [(contact, status) for contact, status in answers if claims[status.rank] == 1]
-        for contact in [contact for contact, status in answers if status.rank in witnesses(own.world_size)]:
+    def exchange_statuses(self, own: TrainerStatus) -> list[TrainerStatus]:
+        """For a trainer's rank that has just published: tells its partners, and returns what those say."""
+
+        def exchange(contact: Contact) -> TrainerStatus | None:
             with contextlib.suppress(SourceError):
-                contact.status(own)
-        return [status for _, status in answers]
+                return contact.status(own)
+            return None
+
+        wanted = partners(own.rank, own.world_size)
+        known = [contact for rank, contact in enumerate(self._contacts) if rank in wanted]
+        if not known or None in (replies := on_each(exchange, known)):
+            self._contacts = []
+            answers = self._survey()[0]
+            # While an older trainer of this name is still closing, we cannot tell its ranks from ours.
+            claims = Counter(status.rank for _, status in answers)
+            replies = on_each(exchange, [each for each, s in answers if s.rank in wanted and claims[s.rank] == 1])
+        return [reply for reply in replies if reply is not None]
 
     def leaders_status(self) -> TrainerStatus | None:
         """None if rank 0 does not answer."""

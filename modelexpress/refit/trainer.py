@@ -105,7 +105,7 @@ class Trainer:
         self.version = None
         self._depot.fill(name, weights, base, self._repeats[name])
         self.version = name
-        for status in self._run.tell_witnesses(self._depot.status) if self.world_size > 1 else ():
+        for status in self._run.exchange_statuses(self._depot.status) if self.world_size > 1 else ():
             self._witness.note(status)
 
     def wait(self) -> None:

@@ -1,7 +1,11 @@
-"""A rank that restarts forgets what it has published, so the first and the last rank remember it for all."""
+"""A rank that restarts forgets what it has published, so other ranks remember it.
+
+The first and the last rank are the witnesses. They remember every rank, and every rank remembers them.
+"""
 
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 
 from modelexpress.wire.refit_pb2 import TrainerStatus
 
@@ -9,9 +13,9 @@ from modelexpress.wire.refit_pb2 import TrainerStatus
 _VERSIONS_KEPT = 16
 
 
-def witnesses(world_size: int) -> set[int]:
-    """They are on different hosts if any two ranks are."""
-    return {0, world_size - 1}
+def partners(rank: int, world_size: int) -> Sequence[int]:
+    """The ranks that remember this one, and that it remembers."""
+    return range(world_size) if rank in (0, world_size - 1) else (0, world_size - 1)
 
 
 class Witness:
@@ -22,7 +26,7 @@ class Witness:
 
     def note(self, other: TrainerStatus) -> None:
         is_ours = other.world_size == self._world_size and self._rank != other.rank < self._world_size
-        if self._rank in witnesses(self._world_size) and is_ours and other.version:
+        if is_ours and other.version and other.rank in partners(self._rank, self._world_size):
             with self._lock:
                 self._first_digests[other.version, other.repeat].setdefault(other.rank, other.content_digest)
                 if len(self._first_digests) > _VERSIONS_KEPT:

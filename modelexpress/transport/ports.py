@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from typing import TypeVar
 
+from modelexpress.access.hosts import is_loopback
 from modelexpress.errors import TransportError
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ def bind_address(host: str) -> tuple[socket.AddressFamily, str]:
         try:
             probe.bind(address)
         except OSError as error:
-            if error.errno != errno.EADDRNOTAVAIL:
+            # Nothing is forwarded to loopback, and a worker with no token must never listen on every interface.
+            if error.errno != errno.EADDRNOTAVAIL or is_loopback(host):
                 raise TransportError(f"cannot listen on {host}: {error}") from None
             return family, "::" if family == socket.AF_INET6 else "0.0.0.0"
     return family, str(address[0])

@@ -1,6 +1,7 @@
 """Notices when memory that is being shared is freed or moved, as FSDP and offloaders do."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 _TENSORS_A_SECOND = 10_000
 
 _watches: set["MemoryWatch"] = set()
+# A forked child, such as a data loader's, has memory of its own and none of our servers.
+os.register_at_fork(after_in_child=_watches.clear)
 
 
 class MemoryWatch:

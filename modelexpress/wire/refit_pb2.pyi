@@ -100,7 +100,7 @@ class TrainerStatus(google.protobuf.message.Message):
     """Of the bytes that this rank serves."""
     @property
     def first_digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-        """On the first and the last rank: each rank's content digest when it first published this version."""
+        """For each rank that this one remembers: its content digest when it first published this version."""
 
     @property
     def group_digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:

@@ -116,7 +116,7 @@ def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, ro
     assert reader.receiver.run.find("1").stamp.version == "1"
 
 
-@pytest.mark.parametrize("restarted", [[0], [1], [3], [0, 1], [2, 3]])
+@pytest.mark.parametrize("restarted", [[0], [1], [3], [0, 1], [0, 3]])
 @pytest.mark.parametrize("first_to_start", [0, 3])
 def test_ranks_that_restart_alone_may_reuse_a_name_only_for_the_same_bytes(restarted, first_to_start, rollout, stack):
     group = {}

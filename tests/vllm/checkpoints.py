@@ -1,7 +1,6 @@
 """Tiny checkpoints of real architectures, made from a seed."""
 
 import json
-import os
 import shutil
 
 import torch
@@ -104,7 +103,6 @@ def make(kind, folder, seed=1, **sizes):
         edit(tensors, config)
         save_file(tensors, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
-    os.utime(folder / "model.safetensors", (1_700_000_000 + seed,) * 2)
 
     tokenizer = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()

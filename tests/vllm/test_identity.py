@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import types
 from unittest import mock
 
@@ -117,7 +116,8 @@ def test_dense_dp_and_serving_flags_do_not_change_the_id(id_of, checkpoint, flag
 
 
 def test_another_mount_point_and_a_weightless_copy_have_the_same_id(id_of, checkpoint, tmp_path):
-    assert id_of(shutil.copytree(checkpoint("moe"), tmp_path / "mnt" / "moe")) == id_of(checkpoint("moe"))
+    (tmp_path / "mnt").symlink_to(checkpoint("moe").parent)
+    assert id_of(tmp_path / "mnt" / "moe") == id_of(checkpoint("moe"))
     full, bare = sealed_and_weightless(checkpoint("moe"), tmp_path)
     assert id_of(full) == id_of(bare)
 
