@@ -20,20 +20,20 @@ demo-refit: setup
 # The example needs most of the memory, and a cold compile both cores, so they run alone.
 ALONE := test_the_example or test_a_second_replica_compiles_nothing
 test: test-quick test-official
-	.venv/bin/pytest -n 2 --dist loadgroup tests/vllm tests/test_install.py -k "not ($(ALONE))"
-	.venv/bin/pytest tests/vllm -k "$(ALONE)"
+	.venv/bin/pytest -n 2 --dist loadgroup tests/engines/vllm tests/test_install.py -k "not ($(ALONE))"
+	.venv/bin/pytest tests/engines/vllm -k "$(ALONE)"
 
 # Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
-	.venv/bin/pytest -n 4 --ignore tests/vllm --ignore tests/test_install.py
+	.venv/bin/pytest -n 4 --ignore tests/engines/vllm --ignore tests/test_install.py
 
 test-official: .build/official/.ready .build/tools/.ready
-	.build/official/bin/pytest tests/vllm -m "not generates"
+	.build/official/bin/pytest tests/engines/vllm -m "not generates"
 
 # On the last 0.5 release too, less the two slowest tests, and DP attention, which it serves only with pinned memory.
 test-sglang: .build/sglang/.ready
-	.build/sglang/bin/pytest tests/sglang
-	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/sglang -k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
+	.build/sglang/bin/pytest tests/engines/sglang
+	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
 
 lint: setup .build/protoc/.ready
 	.venv/bin/ruff check .
@@ -52,8 +52,8 @@ bench: setup .build/upstream/.ready .build/tools/.ready
 ON_GPU := PYTHONPATH=.:.build/gpu-wheels $(PYTHON)
 test-gpu:
 	$(ON_GPU) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	$(ON_GPU) -m pytest -m gpu tests/test_digest.py tests/test_device.py tests/test_transport.py \
-		tests/test_peer.py tests/refit/test_resharding.py
+	$(ON_GPU) -m pytest -m gpu tests/model/test_digest.py tests/model/test_device.py tests/transport/test_transport.py \
+		tests/load/test_peer.py tests/refit/test_resharding.py
 	$(ON_GPU) -m modelexpress selftest
 
 bench-gpu:

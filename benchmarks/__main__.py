@@ -5,7 +5,7 @@ import sys
 
 import tests.conftest  # noqa: F401  Keeps NIXL and vLLM on loopback.
 from benchmarks.rows import HEADER
-from tests.processes import CONTEXT
+from tests.support.processes import CONTEXT
 
 NAMES = [
     "links",

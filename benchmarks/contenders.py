@@ -16,9 +16,9 @@ import torch.distributed as dist
 import modelexpress as mx
 from modelexpress.access import tls
 from modelexpress.selftest import sockets
-from tests.network import enter
-from tests.processes import MODELEXPRESS, ROOT, RegistryProcess, Remote, finish_all
-from tests.workers import IDENTITY, Worker
+from tests.support.network import enter
+from tests.support.processes import MODELEXPRESS, ROOT, RegistryProcess, Remote, finish_all
+from tests.support.workers import IDENTITY, Worker
 
 LOOPBACK = (None, "127.0.0.1")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from benchmarks.contenders import Fleet
 from benchmarks.rows import at_least, at_most
-from tests.chaos import Chaos
-from tests.processes import Remote, finish_all
-from tests.workers import Worker
+from tests.support.chaos import Chaos
+from tests.support.processes import Remote, finish_all
+from tests.support.workers import Worker
 
 FAULTS_PER_TRANSPORT = 100
 

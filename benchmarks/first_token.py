@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from vllm import SamplingParams
 
 from benchmarks.rows import Row, at_least
-from tests.processes import RegistryProcess, wait_until
-from tests.vllm.compiling import Compiling, host
-from tests.vllm.ranks import Replica
+from tests.engines.vllm.compiling import Compiling, host
+from tests.engines.vllm.ranks import Replica
+from tests.support.processes import RegistryProcess, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

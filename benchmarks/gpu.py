@@ -7,9 +7,9 @@ import time
 import torch
 
 from benchmarks.rows import HEADER, Row, at_least
+from modelexpress.model.weights import Weights
 from modelexpress.selftest import model
 from modelexpress.selftest.cases import Pair, Result, local_listener
-from modelexpress.weights.weights import Weights
 
 NBYTES = 16 << 30
 REPEATS = 5

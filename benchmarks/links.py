@@ -5,7 +5,7 @@ import time
 
 from benchmarks.contenders import Fleet, gloo, ours, plain_sockets, upstream
 from benchmarks.rows import at_least, at_most
-from tests.network import Network
+from tests.support.network import Network
 
 NBYTES = 256 << 20
 MEGABITS = 500

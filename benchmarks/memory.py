@@ -5,7 +5,7 @@ import os
 
 from benchmarks.peak import PeakMemory
 from benchmarks.rows import at_most
-from tests.processes import MODELEXPRESS, RegistryProcess
+from tests.support.processes import MODELEXPRESS, RegistryProcess
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -29,8 +29,8 @@ def spoil(rank):
 
 
 def run():
-    from tests.vllm.loading import Loading
-    from tests.vllm.ranks import Replica
+    from tests.engines.vllm.loading import Loading
+    from tests.engines.vllm.ranks import Replica
 
     registry = RegistryProcess(command=MODELEXPRESS)
     env = {"MX_SERVER_ADDRESS": registry.address, "VLLM_LOGGING_LEVEL": "ERROR"}

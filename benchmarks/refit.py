@@ -13,9 +13,9 @@ import torch.distributed as dist
 from benchmarks.contenders import Fleet
 from benchmarks.links import MEGABITS
 from benchmarks.rows import at_least, at_most
-from tests.network import Network, enter
-from tests.processes import Remote, finish_all
 from tests.refit.parties import Rollout, TrainerRank, moe, rows_of
+from tests.support.network import Network, enter
+from tests.support.processes import Remote, finish_all
 
 HIDDEN = 1024
 TRAINERS, ROLLOUTS = 2, 4

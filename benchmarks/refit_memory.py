@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 import modelexpress as mx
 from benchmarks.peak import PeakMemory, anonymous_bytes
 from benchmarks.rows import at_most
-from tests.processes import RegistryProcess
-from tests.vllm.checkpoints import make
-from tests.vllm.ranks import Rank, Replica
-from tests.vllm.training import REFIT, refit
+from tests.engines.vllm.checkpoints import make
+from tests.engines.vllm.ranks import Rank, Replica
+from tests.engines.vllm.training import REFIT, refit
+from tests.support.processes import RegistryProcess
 
 SIZES = {"hidden_size": 512, "moe_intermediate_size": 512, "num_hidden_layers": 24}
 VERSIONS = 100

@@ -16,15 +16,15 @@ from benchmarks.contenders import Ours
 from benchmarks.rows import at_most
 from modelexpress import p2p_pb2 as pb
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
-from modelexpress.peer.find import Finder
+from modelexpress.pull.find import Finder
 from modelexpress.registry import labels
-from modelexpress.registry.client import for_commands
+from modelexpress.registry.client.connection import for_commands
 from modelexpress.registry.convert import to_wire
 from modelexpress.wire.swarm_pb2 import SyncRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
-from tests.processes import MODELEXPRESS, RegistryProcess, Remote
-from tests.servers import Forwarder, Valkey
-from tests.workers import IDENTITY
+from tests.support.processes import MODELEXPRESS, RegistryProcess, Remote
+from tests.support.servers import Forwarder, Valkey
+from tests.support.workers import IDENTITY
 
 RANKS = 8
 INTERVAL = mx.Settings.model_fields["heartbeat_interval_secs"].default

@@ -2,7 +2,7 @@
 
 from benchmarks.rows import Row, at_most
 from benchmarks.simulator import Fleet
-from tests.processes import CONTEXT
+from tests.support.processes import CONTEXT
 
 FLEETS = [
     {"receivers": 1000},

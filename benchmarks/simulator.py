@@ -1,4 +1,4 @@
-"""Drives the real planner and the real board through fleets that no test host could hold.
+"""Drives the real planner and the real membership through fleets that no test host could hold.
 
 Time moves in fixed steps. Each node has an uplink and a downlink, which its busy connections share about
 max-min fairly. A request starts at the step after it is made, news of a piece arrives after a delay, and a new
@@ -11,10 +11,10 @@ from collections import deque
 
 import numpy as np
 
-from modelexpress.swarm.board import MOST_UPSTREAMS, Board, Member
+from modelexpress.pieces.cutting import Pieces
+from modelexpress.swarm.members import MOST_UPSTREAMS, Member, SwarmMembers
 from modelexpress.swarm.planner import Planner
 from modelexpress.swarm.timing import progress_delay, sync_delay
-from modelexpress.weights.pieces import Pieces
 
 STEP = 0.0002
 CONNECT_SECONDS = 0.005
@@ -32,8 +32,8 @@ class Fleet:
         self.capacity = np.full(receivers + 1, speed * STEP / nbytes * len(pieces))
         self.capacity[list(self.slow)] /= 4
 
-        self.board = Board(seed)
-        self.board.update(Member("0", "0", complete=True))
+        self.membership = SwarmMembers(seed)
+        self.membership.update(Member("0", "0", complete=True))
         self.planners = [Planner(len(pieces), seed=chance.random()) for _ in range(receivers + 1)]
         self.announced = [(1 << len(pieces)) - 1] + [0] * receivers
         self.announcing = [False] * (receivers + 1)
@@ -80,8 +80,8 @@ class Fleet:
         weakest = planner.weakest() if len(upstreams) == MOST_UPSTREAMS else None
         if weakest:
             self.disconnect(node, weakest)
-        self.board.update(Member(str(node), str(node), upstreams=frozenset(upstreams)))
-        for member in self.board.assign(str(node), {weakest}, self.now):
+        self.membership.update(Member(str(node), str(node), upstreams=frozenset(upstreams)))
+        for member in self.membership.assign(str(node), {weakest}, self.now):
             upstreams[member.worker_id] = None
             self.later(CONNECT_SECONDS, self.connect, node, member.worker_id)
         self.later(sync_delay(self.now), self.call, node)
@@ -124,9 +124,9 @@ class Fleet:
 
     def hear(self, node, have):
         self.announced[node] |= have
-        for seat, link in enumerate(self.readers[node]):
+        for reader_index, link in enumerate(self.readers[node]):
             _, name, planner = self.ends[link]
-            planner.update(name, self.announced[node], seat, len(self.readers[node]))
+            planner.update(name, self.announced[node], reader_index, len(self.readers[node]))
             if not self.queues[link]:
                 self.request(link)
 
@@ -148,7 +148,7 @@ class Fleet:
                 self.later(progress_delay(self.now) / 2, self.announce, node)
             if planner.complete:
                 self.finished[node] = self.now
-                self.board.update(Member(str(node), str(node), complete=True))
+                self.membership.update(Member(str(node), str(node), complete=True))
                 for upstream in list(self.upstreams[node]):
                     self.disconnect(node, upstream)
 

@@ -10,11 +10,11 @@ import trustme
 
 from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_sockets, upstream
 from benchmarks.rows import Row, at_least, at_most
+from modelexpress.model.memory import HostMemory
 from modelexpress.selftest.sockets import SETUPS
-from modelexpress.transport.tcp import TcpLink
-from modelexpress.weights.memory import HostMemory
-from tests.servers import certificates
-from tests.workers import IDENTITY
+from modelexpress.transport.tcp.link import TcpLink
+from tests.support.servers import certificates
+from tests.support.workers import IDENTITY
 
 GIB = 1 << 30
 REPEATS = 5

@@ -7,15 +7,15 @@ from modelexpress.errors import LoadError, ModelExpressError, RefitError
 from modelexpress.identity.source import SourceIdentity
 
 if TYPE_CHECKING:
-    from modelexpress.engines.vllm.driver import update_vllm
     from modelexpress.engines.vllm.plugin import configure_vllm_logging
-    from modelexpress.frameworks.launchers import plan
-    from modelexpress.frameworks.layout import Plan
-    from modelexpress.peer.peer import Peer
-    from modelexpress.peer.report import LoadReport
+    from modelexpress.engines.vllm.refit.driver import update_vllm
+    from modelexpress.load.peer import Peer
+    from modelexpress.load.report import LoadReport
+    from modelexpress.planning.launchers import plan
+    from modelexpress.planning.layout import Plan
     from modelexpress.refit.slices import Slice
-    from modelexpress.refit.trainer import Trainer
-    from modelexpress.registry.client import MxClient
+    from modelexpress.refit.trainer.trainer import Trainer
+    from modelexpress.registry.client.connection import MxClient
     from modelexpress.settings import Settings
 
 __all__ = [
@@ -37,16 +37,16 @@ __all__ = [
 
 # Imported on first use, so that the registry and the commands start without torch.
 _LAZY = {
-    "LoadReport": "peer.report",
-    "MxClient": "registry.client",
-    "Peer": "peer.peer",
-    "Plan": "frameworks.layout",
+    "LoadReport": "load.report",
+    "MxClient": "registry.client.connection",
+    "Peer": "load.peer",
+    "Plan": "planning.layout",
     "Settings": "settings",
     "Slice": "refit.slices",
-    "Trainer": "refit.trainer",
+    "Trainer": "refit.trainer.trainer",
     "configure_vllm_logging": "engines.vllm.plugin",
-    "plan": "frameworks.launchers",
-    "update_vllm": "engines.vllm.driver",
+    "plan": "planning.launchers",
+    "update_vllm": "engines.vllm.refit.driver",
 }
 
 

@@ -5,12 +5,12 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.network import Network
-from tests.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
+from tests.support.network import Network
+from tests.support.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
 
 ENGINES = ["vllm", "sglang"]
 # It has an environment of its own.
-collect_ignore = [] if importlib.util.find_spec("sglang") else ["sglang"]
+collect_ignore = [] if importlib.util.find_spec("sglang") else ["engines/sglang"]
 
 # Set before torch and vLLM are imported. Everything stays on loopback.
 os.environ.update(cpu_environment())
@@ -34,10 +34,10 @@ def pytest_collection_finish(session):
     engines = [name for name in ENGINES if any(item.get_closest_marker(name) for item in session.items)]
     CONTEXT.set_forkserver_preload(
         [
-            "tests.workers",
+            "tests.support.workers",
             "modelexpress.cli.app",
             "modelexpress.cli.serve",
-            *(f"tests.{name}.preload" for name in engines),
+            *(f"tests.engines.{name}.preload" for name in engines),
         ]
     )
 
@@ -102,7 +102,7 @@ def registry(start_registry, monkeypatch):
 
 @pytest.fixture
 def valkey(stack):
-    from tests.servers import Valkey
+    from tests.support.servers import Valkey
 
     server = Valkey()
     stack.callback(server.kill)

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.install
 

@@ -1,4 +1,4 @@
-"""What the manifests must show without an engine. tests/vllm/test_manifests.py has the rest."""
+"""What the manifests must show without an engine. tests/engines/vllm/test_manifests.py has the rest."""
 
 import copy
 import re
@@ -11,8 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import modelexpress as mx
 from modelexpress.errors import RegistryError
-from tests.manifests import K8S, LAYOUTS, SECRETS, pods, render, start_registry_pods
-from tests.processes import ROOT, wait_until
+from tests.support.manifests import K8S, LAYOUTS, SECRETS, pods, render, start_registry_pods
+from tests.support.processes import ROOT, wait_until
 
 pytestmark = pytest.mark.manifests
 

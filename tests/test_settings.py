@@ -7,7 +7,7 @@ import pytest
 import modelexpress as mx
 from modelexpress.errors import SettingsError
 from modelexpress.settings import OLDER_NAMES, Address
-from tests.processes import ROOT, run_command
+from tests.support.processes import ROOT, run_command
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,4 @@
-"""Who may call: tokens and TLS."""
+"""Decides who may call whom: tokens, TLS, and the rule that keeps a process with neither on its own host.
+
+It may use only the settings.
+"""

@@ -8,8 +8,8 @@ from pathlib import Path
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.difference import differences, shown
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.registry import catalog
-from modelexpress.registry.client import for_commands
+from modelexpress.registry.client import catalog
+from modelexpress.registry.client.connection import for_commands
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.text import table

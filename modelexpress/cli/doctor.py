@@ -15,11 +15,11 @@ from typing import Literal, NamedTuple
 from modelexpress import p2p_pb2 as pb
 from modelexpress.access import hosts, tls, tokens
 from modelexpress.errors import ModelExpressError, RegistryError, TokenError
-from modelexpress.registry.client import Connection
-from modelexpress.registry.trust import demands_token
+from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.client.trust import demands_token
 from modelexpress.settings import Address, Settings
 from modelexpress.text import size_text, table
-from modelexpress.transport.nics import Port, active_ports
+from modelexpress.transport.nixl.nics import Port, active_ports
 from modelexpress.wire import swarm_pb2
 
 _CAP_IPC_LOCK = 1 << 14
@@ -132,8 +132,8 @@ def _nixl(settings: Settings) -> Check:
 
 
 def probe_nixl() -> None:
-    from modelexpress.device.accelerator import HOST
-    from modelexpress.transport.agent import Agent, backend_name
+    from modelexpress.model.device.accelerator import HOST
+    from modelexpress.transport.nixl.agent import Agent, backend_name
 
     settings = Settings()
     try:

@@ -22,7 +22,7 @@ def resolve(model: str, flags: Sequence[str]) -> tuple[SourceIdentity, Topology,
         raise SettingsError("this command needs vLLM. Run it in the environment that serves the model.")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output.
-        from modelexpress.engines.vllm import command
+        from modelexpress.engines.vllm.identity import command
 
         args = command.parse(model, flags)
         return *command.resolve(command.engine_config(args)), args

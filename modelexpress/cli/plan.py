@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
-from modelexpress.frameworks.launchers import plan
-from modelexpress.frameworks.layout import Plan
+from modelexpress.planning.launchers import plan
+from modelexpress.planning.layout import Plan
 from modelexpress.text import plain, ranges, table
 
 

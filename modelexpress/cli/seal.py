@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeedColumn
 
-from modelexpress.identity.seal import SEAL_NAME, write_seal
+from modelexpress.identity.checkpoint.seal import SEAL_NAME, write_seal
 
 
 def run(folder: Path) -> None:

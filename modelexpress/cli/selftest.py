@@ -15,8 +15,8 @@ from modelexpress.selftest.cases import Result, local_listener, run_all
 from modelexpress.selftest.listener import Listener, serve_one_test, settings_for_test
 from modelexpress.settings import Address
 from modelexpress.text import plain
-from modelexpress.transport.agent import backend_name
-from modelexpress.transport.nics import active_ports
+from modelexpress.transport.nixl.agent import backend_name
+from modelexpress.transport.nixl.nics import active_ports
 
 
 def listen(port: int) -> None:

@@ -10,10 +10,10 @@ from prometheus_client import start_http_server
 
 from modelexpress.access.hosts import require_may_listen
 from modelexpress.errors import SettingsError
-from modelexpress.registry import metrics
-from modelexpress.registry.memory_store import MemoryStore
-from modelexpress.registry.server import serving
-from modelexpress.registry.store import Store
+from modelexpress.registry.server import metrics
+from modelexpress.registry.server.app import serving
+from modelexpress.registry.stores.contract import Store
+from modelexpress.registry.stores.memory_store import MemoryStore
 from modelexpress.settings import Address, Settings
 
 
@@ -47,8 +47,8 @@ def open_store(url: str, settings: Settings) -> Store:
     scheme, has_scheme, _ = url.partition("://")
     if scheme == "memory":
         return MemoryStore()
-    from modelexpress.registry.redis_link import SCHEMES
-    from modelexpress.registry.redis_store import RedisStore
+    from modelexpress.registry.stores.redis_link import SCHEMES
+    from modelexpress.registry.stores.redis_store import RedisStore
 
     if scheme not in SCHEMES:
         named = f"for {scheme!r}" if has_scheme and scheme.isalnum() else "at that URL"

@@ -11,9 +11,10 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import expected_ranks
-from modelexpress.refit.names import TRAINER_PREFIX, Stamp
-from modelexpress.registry import catalog, labels
-from modelexpress.registry.client import Connection, for_commands
+from modelexpress.refit.names import TRAINER_PREFIX, Publication
+from modelexpress.registry import labels
+from modelexpress.registry.client import catalog
+from modelexpress.registry.client.connection import Connection, for_commands
 from modelexpress.settings import Settings
 from modelexpress.text import plain, ranges, table
 from modelexpress.wire import swarm_pb2
@@ -29,22 +30,22 @@ def run(model: str, watch: bool, as_json: bool) -> None:
     registry = for_commands(Settings())
     while True:
         try:
-            survey: Json = {"sources": _survey(registry, model)}
+            listing: Json = {"sources": _list_sources(registry, model)}
         except RegistryError as error:
             if not watch:
                 raise
-            survey = {"error": str(error)}
+            listing = {"error": str(error)}
         if as_json:
-            print(json.dumps(survey, indent=None if watch else 2), flush=True)
+            print(json.dumps(listing, indent=None if watch else 2), flush=True)
         else:
             heading = f"{_CLEAR_SCREEN if sys.stdout.isatty() else ''}{time.strftime('%X')}\n" if watch else ""
-            print(heading + "\n".join(_lines(survey, registry)), flush=True)
+            print(heading + "\n".join(_lines(listing, registry)), flush=True)
         if not watch:
             return
         time.sleep(_WATCH_SECONDS)
 
 
-def _survey(registry: Connection, model: str) -> list[Json]:
+def _list_sources(registry: Connection, model: str) -> list[Json]:
     found = []
     for source_id, refs in catalog.listed(registry, status_filter=pb.SOURCE_STATUS_READY).items():
         if model.lower() in refs[0].model_name.lower() and (identity := catalog.identity_of(registry, refs[0])):
@@ -78,10 +79,10 @@ def _describe(
     }
 
 
-def _lines(survey: Json, registry: Connection) -> Iterable[str]:
-    if not survey.get("sources"):
-        yield plain(survey.get("error", f"the registry at {registry.address} lists no such source"))
-    for source in survey.get("sources", ()):
+def _lines(listing: Json, registry: Connection) -> Iterable[str]:
+    if not listing.get("sources"):
+        yield plain(listing.get("error", f"the registry at {registry.address} lists no such source"))
+    for source in listing.get("sources", ()):
         sizes = (source["identity"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "expert"))
         layout = "tp {}, pp {}, ep {}".format(*sizes)
         title = f"{source['model_name']}  {source['mx_source_id']}"
@@ -93,7 +94,7 @@ def _lines(survey: Json, registry: Connection) -> Iterable[str]:
             continue
         if source["model_name"].startswith(TRAINER_PREFIX):
             layout = f"{source['identity']['tensor_parallel_size']} rank(s)"
-        version = f"  {stamp}" if (stamp := Stamp.of(source["identity"]["revision"])) else ""
+        version = f"  {publication}" if (publication := Publication.of(source["identity"]["revision"])) else ""
         yield plain(f"{title}  {layout}  {source['replicas']} whole replica(s){version}")
         rows: list[Sequence[object]] = [("rank", "copies", "from storage", "readers", "")]
         reasons: defaultdict[str, list[str]] = defaultdict(list)

@@ -19,9 +19,9 @@ from modelexpress.cli.identity import resolve
 from modelexpress.cli.replica import Replica
 from modelexpress.errors import SettingsError
 from modelexpress.identity.topology import Topology
-from modelexpress.peer.source import Source
-from modelexpress.registry.client import MxClient
-from modelexpress.registry.server import embedded
+from modelexpress.pull.peer_client import Source
+from modelexpress.registry.client.connection import MxClient
+from modelexpress.registry.server.app import embedded
 from modelexpress.settings import Settings
 from modelexpress.text import rate_text, size_text
 from modelexpress.wire import peer_pb2

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 
 from modelexpress import p2p_pb2
-from modelexpress.artifacts.exchange import Exchange
-from modelexpress.artifacts.kinds import KINDS
-from modelexpress.artifacts.trust import require_guard
+from modelexpress.caches.exchange import Exchange
+from modelexpress.caches.kinds import KINDS
+from modelexpress.caches.trust import require_guard
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import platform_facts
 from modelexpress.errors import CacheError, ModelExpressError, RegistryError, SettingsError
 from modelexpress.identity.source import SourceIdentity, short_digest
-from modelexpress.peer.node import shared_node
+from modelexpress.serve.worker import process_worker
 from modelexpress.settings import Settings
 from modelexpress.text import plain
 
@@ -64,9 +64,9 @@ class Caches:
             _or_warn("caches not installed", lambda: self._open(chosen, describe))
 
     def _open(self, settings: Settings, describe: Callable[[], Description]) -> None:
-        node = shared_node(settings)
+        worker = process_worker(settings)
         try:
-            require_guard(node)
+            require_guard(worker)
             is_reachable = True
         except RegistryError as error:  # It may be back by the time that we have caches to share.
             is_reachable = False
@@ -80,7 +80,9 @@ class Caches:
         ]:
             identity = dataclasses.replace(model, mx_source_type=source_type, extra_parameters=extras)
             kinds = [kind for kind in own_kinds if kind.follows_engine == follows_engine]
-            self._exchanges.append(exchange := Exchange(identity, kinds, root, slot if follows_engine else "any", node))
+            self._exchanges.append(
+                exchange := Exchange(identity, kinds, root, slot if follows_engine else "any", worker)
+            )
             self._warming.append(exchange)
             if is_reachable:
                 _or_warn("caches not installed", exchange.install)

@@ -11,9 +11,9 @@ from torch import nn
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import caches
 from modelexpress.errors import ModelExpressError, RefitError
-from modelexpress.peer.node import Node
-from modelexpress.peer.share import Share
-from modelexpress.refit.names import Stamp
+from modelexpress.refit.names import Publication
+from modelexpress.serve.share import Share
+from modelexpress.serve.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,18 @@ class Lifecycle:
     """Whether this worker's weights may be read. A rank has one, for its model and its draft together."""
 
     def __init__(self) -> None:
-        self._shares: dict[Share, Node] = {}
+        self._shares: dict[Share, Worker] = {}
         self._asleep = False
-        self.version: Stamp | None = None  # Once the weights are a run's, and no longer the checkpoint's.
+        self.version: Publication | None = None  # Once the weights are a run's, and no longer the checkpoint's.
 
     def watch(
-        self, model: nn.Module, node: Node, share: Share, install_hooks: Callable[[], None], *, warms_up: bool = True
+        self,
+        model: nn.Module,
+        worker: Worker,
+        share: Share,
+        install_hooks: Callable[[], None],
+        *,
+        warms_up: bool = True,
     ) -> None:
         try:
             attempt(install_hooks)
@@ -43,15 +49,15 @@ class Lifecycle:
                 vars(model)["load_weights"] = attempt(lambda: _wrap(model.load_weights, withdraw, None))
             if warms_up:
                 attempt(share.shard.weights.note_fragments)
-            self._shares[share] = node
+            self._shares[share] = worker
         except ModelExpressError as error:
             log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, error)
-            node.drop(share)
+            worker.drop(share)
 
     def drop(self, share: Share) -> None:
         """For good. Lets go of its weights, so that the engine can free them."""
-        if node := self._shares.pop(share, None):
-            node.drop(share)
+        if worker := self._shares.pop(share, None):
+            worker.drop(share)
             share.shard.weights.release()
 
     def forget(self) -> None:

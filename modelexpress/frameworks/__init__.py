@@ -1,1 +1,4 @@
-"""What a launcher's settings mean for the shards of a model. Imports no engine."""
+"""Adapts refits to RL frameworks. Users name these modules in their configs.
+
+It may use `refit` and `engines`. A framework is imported only once it calls us.
+"""

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from modelexpress.errors import RefitError
-from modelexpress.refit.deferred import Deferred, written
+from modelexpress.refit.receiver.deferred import Deferred, written
 
 
 class DroppedWrites(TorchDispatchMode):

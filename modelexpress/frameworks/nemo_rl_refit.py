@@ -9,12 +9,12 @@ import torch
 
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.frameworks.live_model import DroppedWrites, allow_generating, refuse_to_generate
-from modelexpress.peer.node import Node
 from modelexpress.refit import names
-from modelexpress.refit.receiver import Receiver, Tensors
-from modelexpress.refit.run import Run
+from modelexpress.refit.receiver.receiver import Receiver, Tensors
+from modelexpress.refit.run.run import Run
 from modelexpress.refit.slices import Slice
-from modelexpress.refit.trainer import Trainer
+from modelexpress.refit.trainer.trainer import Trainer
+from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 from modelexpress.text import ranges
 
@@ -55,14 +55,14 @@ class CheckpointEngine:
     def init_rollout_process_group(
         self, *, rollout_rank: int, train_world_size: int, rollout_world_size: int, metadata: _Metadata
     ) -> None:
-        run, node = self._join(metadata), Node(self._settings)
-        self._owned.callback(node.close)
-        receiver = Receiver(run, node)
+        run, worker = self._join(metadata), Worker(self._settings)
+        self._owned.callback(worker.close)
+        receiver = Receiver(run, worker)
         self._owned.callback(receiver.close)
         # Each step has its own votes, since a rank may still be counting the first when another casts its second.
         pulled, installed = (
             self._owned.enter_context(
-                contextlib.closing(_Vote(self._session, step, rollout_rank, rollout_world_size, node))
+                contextlib.closing(_Vote(self._session, step, rollout_rank, rollout_world_size, worker))
             )
             for step in ("pull", "install")
         )
@@ -91,7 +91,10 @@ class CheckpointEngine:
             raise RefitError("this engine cannot receive. Call init_rollout_process_group first.")
         (receiver, pulled, installed), name = self._rollout, self._next_version()
         with installed.on(name, f"this rank will not generate from version {name}"), self._keeping_up(receiver.run):
-            with pulled.on(name, f"version {name} was not installed"), receiver.run.attending(name, is_awaited=False):
+            with (
+                pulled.on(name, f"version {name} was not installed"),
+                receiver.run.hold_version(name, is_awaited=False),
+            ):
                 version = receiver.run.find(name, expected=True)
                 if not receiver.is_planned(version):
                     with receiver.planning(version) as stand_ins, DroppedWrites():
@@ -135,10 +138,10 @@ class _Vote:
     """Rollout replicas share no process group. A version is visible only once all of a run's ranks have published
     it, so they vote in a run of their own: each publishes one tensor, whose name is its vote."""
 
-    def __init__(self, session: str, step: str, rank: int, world_size: int, node: Node) -> None:
+    def __init__(self, session: str, step: str, rank: int, world_size: int, worker: Worker) -> None:
         run, self._step = f"nemo-rl-{session}/{step}-votes", step
-        self._ballots = Run(run, node, role="rollout")
-        self._voter = Trainer(run, rank, world_size, node.settings.model_copy(update={"transport": "tcp"}))
+        self._ballots = Run(run, worker, role="rollout")
+        self._voter = Trainer(run, rank, world_size, worker.settings.model_copy(update={"transport": "tcp"}))
 
     def close(self) -> None:
         self._voter.close()

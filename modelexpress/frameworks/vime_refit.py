@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.vllm.driver import update_vllm
+from modelexpress.engines.vllm.refit.driver import update_vllm
 from modelexpress.errors import ModelExpressError, RefitError
-from modelexpress.peer.vote import Ballot, Verdict, vote
-from modelexpress.refit.trainer import Trainer
+from modelexpress.load.vote import Ballot, Verdict, vote
+from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.settings import Settings
 
 

@@ -1,1 +1,4 @@
-"""Versions of weights, from a trainer's ranks to rollout ranks of another layout."""
+"""Carries versions of weights from the ranks of a trainer to rollout ranks of another layout.
+
+It may use `pull` and `serve`, but no engine.
+"""

@@ -1,6 +1,6 @@
-"""The lossless difference between two versions of a parcel.
+"""The lossless difference between two versions of a bundle.
 
-A parcel is read as 16-bit words, in blocks of 65,536. A delta is a little-endian uint32 for each block, which counts
+A bundle is read as 16-bit words, in blocks of 65,536. A delta is a little-endian uint32 for each block, which counts
 its changed words, then each of those words' place in its block, then their new values, both as uint16.
 """
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modelexpress.weights.memory import host_buffer
+from modelexpress.model.memory import host_buffer
 
 _BLOCK = 1 << 16
 _STRETCH = 16 * _BLOCK  # Worked on at once, which bounds the temporary arrays.
@@ -35,9 +35,9 @@ def encode(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor | None:
     return delta
 
 
-def apply(delta: torch.Tensor, parcel: torch.Tensor) -> None:
-    """Stops at anything that does not fit. The parcel's digests decide what came of it."""
-    target, words = _words(parcel), _words(delta[: len(delta) & -2])
+def apply(delta: torch.Tensor, bundle: torch.Tensor) -> None:
+    """Stops at anything that does not fit. The bundle's digests decide what came of it."""
+    target, words = _words(bundle), _words(delta[: len(delta) & -2])
     head = 2 * -(-len(target) // _BLOCK)
     if len(words) < head:
         return

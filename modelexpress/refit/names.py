@@ -21,7 +21,7 @@ def trainer_identity(run: str, world_size: int = 1) -> SourceIdentity:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Publication:
     """One publication. A trainer that restarts may give an old name to other weights, so a name is not enough."""
 
     run: str
@@ -35,7 +35,7 @@ class Stamp:
         return f"{self.run}@{self.version}#{self.published_ms}-{self.token}"
 
     @classmethod
-    def of(cls, revision: str) -> "Stamp | None":
+    def of(cls, revision: str) -> "Publication | None":
         match = re.fullmatch(rf"({_NAME})@({_NAME})#([0-9]{{1,19}})-([0-9a-f]+)", revision)
         return cls(match[1], match[2], int(match[3]), match[4]) if match else None
 

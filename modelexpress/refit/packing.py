@@ -1,4 +1,4 @@
-"""How a trainer and a reader both lay slices out in a parcel, and describe them."""
+"""How a trainer and a reader both lay slices out in a bundle, and describe them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,52 +10,52 @@ from modelexpress import limits
 from modelexpress.errors import SourceError
 from modelexpress.refit import boxes
 from modelexpress.refit.boxes import Box
-from modelexpress.refit.slices import Holding
+from modelexpress.refit.slices import OwnedSlice
 from modelexpress.wire import refit_pb2
 
 _ALIGNMENT = 16
 
-Cut = tuple[int, Box]  # An index into a trainer's holdings, and a block of that holding.
+Cut = tuple[int, Box]  # An index into a trainer's slices, and a block of that slice.
 
 
 def digest(content: Message | bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content if isinstance(content, bytes) else content.SerializeToString())
 
 
-def _sizes(holdings: Sequence[Holding], cuts: Iterable[Cut]) -> list[int]:
-    return [boxes.volume(box) * holdings[index].dtype.itemsize for index, box in cuts]
+def _sizes(slices: Sequence[OwnedSlice], cuts: Iterable[Cut]) -> list[int]:
+    return [boxes.volume(box) * slices[index].dtype.itemsize for index, box in cuts]
 
 
-def parcel_bytes(holdings: Sequence[Holding], cuts: Iterable[Cut]) -> int:
-    return sum(size + -size % _ALIGNMENT for size in _sizes(holdings, cuts))
+def bundle_bytes(slices: Sequence[OwnedSlice], cuts: Iterable[Cut]) -> int:
+    return sum(size + -size % _ALIGNMENT for size in _sizes(slices, cuts))
 
 
-def views(parcel: torch.Tensor, holdings: Sequence[Holding], cuts: Sequence[Cut]) -> Iterator[torch.Tensor]:
+def views(bundle: torch.Tensor, slices: Sequence[OwnedSlice], cuts: Sequence[Cut]) -> Iterator[torch.Tensor]:
     start = 0
-    for (index, box), size in zip(cuts, _sizes(holdings, cuts), strict=True):
-        yield parcel[start : start + size].view(holdings[index].dtype).view(boxes.shape_of(box))
+    for (index, box), size in zip(cuts, _sizes(slices, cuts), strict=True):
+        yield bundle[start : start + size].view(slices[index].dtype).view(boxes.shape_of(box))
         start += size + -size % _ALIGNMENT
 
 
 def cuts_to_wire(cuts: Iterable[Cut]) -> refit_pb2.Cuts:
-    return refit_pb2.Cuts(cuts=[refit_pb2.Cuts.Cut(holding=index, box=boxes.to_wire(box)) for index, box in cuts])
+    return refit_pb2.Cuts(cuts=[refit_pb2.Cuts.Cut(owned=index, box=boxes.to_wire(box)) for index, box in cuts])
 
 
-def inventory_to_wire(holdings: Iterable[Holding]) -> refit_pb2.Inventory:
+def inventory_to_wire(slices: Iterable[OwnedSlice]) -> refit_pb2.Inventory:
     inventory = refit_pb2.Inventory()
-    for name, dtype, shape, box in holdings:
-        inventory.holdings.add(name=name, dtype=str(dtype).removeprefix("torch."), shape=shape, box=boxes.to_wire(box))
+    for name, dtype, shape, box in slices:
+        inventory.slices.add(name=name, dtype=str(dtype).removeprefix("torch."), shape=shape, box=boxes.to_wire(box))
     return inventory
 
 
-def inventory_from_wire(inventory: refit_pb2.Inventory) -> list[Holding]:
-    limits.check("its number of slices", len(inventory.holdings), limits.TENSORS, SourceError)
-    holdings = []
-    for entry in inventory.holdings:
+def inventory_from_wire(inventory: refit_pb2.Inventory) -> list[OwnedSlice]:
+    limits.check("its number of slices", len(inventory.slices), limits.TENSORS, SourceError)
+    slices = []
+    for entry in inventory.slices:
         dtype, box = vars(torch).get(entry.dtype), boxes.from_wire(entry.box)
         if not isinstance(dtype, torch.dtype):
             raise SourceError(f"{entry.name[:200]!r} has the dtype {entry.dtype[:40]!r}, which this torch lacks")
         if not boxes.contains(boxes.whole(entry.shape), box) or max(entry.shape, default=0) >= 1 << 48:
             raise SourceError(f"its slice of {entry.name[:200]!r} does not fit the tensor's shape")
-        holdings.append(Holding(entry.name, dtype, tuple(entry.shape), box))
-    return holdings
+        slices.append(OwnedSlice(entry.name, dtype, tuple(entry.shape), box))
+    return slices

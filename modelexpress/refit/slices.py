@@ -25,7 +25,7 @@ class Slice:
     shape: Sequence[int]
 
 
-class Holding(NamedTuple):
+class OwnedSlice(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ def is_whole(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not hasattr(value, "device_mesh")
 
 
-def own_part(name: str, value: Any, rank: int, world_size: int) -> tuple[Holding, torch.Tensor] | None:
+def own_part(name: str, value: Any, rank: int, world_size: int) -> tuple[OwnedSlice, torch.Tensor] | None:
     if not isinstance(name, str) or not isinstance(value, Slice | torch.Tensor):
         raise RefitError(f"weights must pair names with tensors, DTensors or Slices, not {name!r} with {type(value)}")
     if isinstance(value, Slice):
@@ -57,7 +57,7 @@ def shared_copy(value: Any) -> tuple[str, torch.Tensor] | None:
     return (short_digest(str(ranks)), value.detach().to_local()) if len(ranks) > 1 else None
 
 
-def _from_dtensor(name: str, tensor: Any) -> tuple[Holding, torch.Tensor] | None:
+def _from_dtensor(name: str, tensor: Any) -> tuple[OwnedSlice, torch.Tensor] | None:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     mesh, turn, copies = tensor.device_mesh, 0, 1
@@ -77,7 +77,7 @@ def _from_dtensor(name: str, tensor: Any) -> tuple[Holding, torch.Tensor] | None
     return _dealt(*_checked(name, Slice(local, offset, tensor.shape)), turn, copies)
 
 
-def _checked(name: str, part: Slice) -> tuple[Holding, torch.Tensor]:
+def _checked(name: str, part: Slice) -> tuple[OwnedSlice, torch.Tensor]:
     tensor = part.tensor
     plain = is_whole(tensor) and not hasattr(tensor, "__tensor_flatten__")
     if not plain or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
@@ -89,17 +89,17 @@ def _checked(name: str, part: Slice) -> tuple[Holding, torch.Tensor]:
         raise RefitError(f"{name} needs an offset and a shape of {tensor.ndim} whole numbers each") from None
     if not boxes.contains(boxes.whole(shape), box):
         raise RefitError(f"{name}{boxes.text(box)} does not lie within its shape, {list(part.shape)}")
-    return Holding(name, tensor.dtype, shape, box), tensor.detach()
+    return OwnedSlice(name, tensor.dtype, shape, box), tensor.detach()
 
 
-def _dealt(holding: Holding, tensor: torch.Tensor, turn: int, copies: int) -> tuple[Holding, torch.Tensor] | None:
+def _dealt(owned: OwnedSlice, tensor: torch.Tensor, turn: int, copies: int) -> tuple[OwnedSlice, torch.Tensor] | None:
     """Each copy decides alone, and by the name, so that the order of the tensors does not matter."""
     rows = len(tensor) if tensor.ndim else 1
     blocks = max(min(copies, rows, tensor.nbytes // _BLOCK_BYTES), 1)
-    block = (turn - zlib.crc32(holding.name.encode())) % copies
+    block = (turn - zlib.crc32(owned.name.encode())) % copies
     if block >= blocks:
         return None
     if blocks == 1:
-        return holding, tensor
+        return owned, tensor
     mine = slice(rows * block // blocks, rows * (block + 1) // blocks)
-    return holding._replace(box=(holding.box[0][mine], *holding.box[1:])), tensor[mine]
+    return owned._replace(box=(owned.box[0][mine], *owned.box[1:])), tensor[mine]

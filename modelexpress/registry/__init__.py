@@ -1,1 +1,4 @@
-"""Where workers find each other. It never carries weight bytes."""
+"""The directory in which workers find each other. It never carries weight bytes.
+
+It may use `identity`, `swarm` and `access`, but not torch.
+"""

@@ -13,7 +13,7 @@ from modelexpress.selftest.children import CheckError, Child
 from modelexpress.selftest.listener import Listener, serve_one_test, settings_for_test
 from modelexpress.selftest.reader import ReaderProcess
 from modelexpress.settings import Address, Settings
-from modelexpress.transport.nics import active_ports
+from modelexpress.transport.nixl.nics import active_ports
 
 _LOADS = 3
 _HOST_BYTES, _GPU_BYTES = 1 << 30, 4 << 30

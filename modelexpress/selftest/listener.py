@@ -10,7 +10,7 @@ import socket
 from typing import Any
 
 from modelexpress.errors import ModelExpressError
-from modelexpress.registry.server import embedded
+from modelexpress.registry.server.app import embedded
 from modelexpress.selftest import model
 from modelexpress.selftest.children import ANSWER_SECONDS, CheckError, Child
 from modelexpress.selftest.source import SourceProcess

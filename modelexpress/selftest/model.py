@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from modelexpress.device.accelerator import HOST
 from modelexpress.errors import WeightsError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.device.accelerator import HOST
 
 IDENTITY = SourceIdentity(model_name="modelexpress/selftest", revision="1", dtype="bfloat16")
 LAYER_BYTES = 32 << 20

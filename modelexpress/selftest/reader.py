@@ -10,20 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from modelexpress.device import digester
-from modelexpress.device.accelerator import accelerator_for
 from modelexpress.errors import LoadError
-from modelexpress.peer.find import Finder
-from modelexpress.peer.ledger import Ledger
-from modelexpress.peer.node import Node
-from modelexpress.peer.peer import Peer
-from modelexpress.peer.report import LoadReport
+from modelexpress.load.peer import Peer
+from modelexpress.load.report import LoadReport
+from modelexpress.model.device import digester
+from modelexpress.model.device.accelerator import accelerator_for
+from modelexpress.model.discover import discover
+from modelexpress.pull.find import Finder
+from modelexpress.pull.progress import PullProgress
 from modelexpress.selftest import model, sockets
 from modelexpress.selftest.children import CheckError
 from modelexpress.selftest.source import RAW_BYTES
+from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 from modelexpress.transport import choice
-from modelexpress.weights.discover import discover
 
 _RAW_TRIES = 3
 _COPY_BYTES = 1 << 30
@@ -86,7 +86,7 @@ class ReaderProcess:
 
     def die_while_loading(self, settings: Settings) -> None:
         """The first pieces have just landed then, and the other lanes' reads are in flight."""
-        Ledger.verify = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # type: ignore[method-assign]
+        PullProgress.verify = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # type: ignore[method-assign]
         self._load(settings)
 
     def _load(self, settings: Settings) -> LoadReport:
@@ -102,8 +102,8 @@ class ReaderProcess:
         """The bytes a second of a one-sided link that is given all pieces at once, and digests none."""
         weights = discover(self._model)
         with contextlib.ExitStack() as stack:
-            node = stack.enter_context(contextlib.closing(Node(settings)))
-            source = Finder(node.registry, model.IDENTITY, 0, settings).find()[0]
+            worker = stack.enter_context(contextlib.closing(Worker(settings)))
+            source = Finder(worker.registry, model.IDENTITY, 0, settings).find()[0]
             grant, _ = stack.enter_context(source.lease())
             dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, settings)))
             link = stack.enter_context(contextlib.closing(dialer.connect(source.address.host, grant)))

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 
 import torch
 
-from modelexpress.peer.peer import Peer
-from modelexpress.peer.threads import DaemonExecutor
+from modelexpress.load.peer import Peer
 from modelexpress.selftest import model, sockets
 from modelexpress.selftest.children import CheckError
 from modelexpress.settings import Settings
+from modelexpress.threads import DaemonExecutor
 
 RAW_BYTES = 256 << 20
 _REPLAYS = 50

@@ -19,7 +19,7 @@ class Claim:
         if waiting_for and not self.owner:
             # The registry has restarted. The holder gets time to say that it is still at work.
             self.owner, self.expires = waiting_for, now + LEASE_SECONDS
-        # A waiter is not handed a claim that ended well: there is a source to pull from now.
+        # After a successful storage load, waiters pull from that replica, so none of them gets the claim.
         if now < self.abandoned_until or (self.released and waiting_for == self.owner):
             return ""
         if take and (now >= self.expires or owner == self.owner):

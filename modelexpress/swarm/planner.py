@@ -25,8 +25,8 @@ class _Upstream:
     part: range  # The pieces that it has once it is complete.
     full: int  # The same, as a set.
     has: int = 0
-    seat: int = 0
-    seats: int = 1
+    reader_index: int = 0
+    reader_count: int = 1
     in_flight: int = 0
     pace: float = 0  # The pieces a second that it allows, or 0 for any number.
     not_before: float = 0
@@ -66,10 +66,15 @@ class Planner:
         part = part or range(self.count)
         self._upstreams[name] = _Upstream(lanes, part, _as_set(part))
 
-    def update(self, name: str, has: int, seat: int = 0, seats: int = 1, pace: float = 0) -> None:
-        """We are number `seat` of the upstream's `seats` readers."""
+    def update(self, name: str, has: int, reader_index: int = 0, reader_count: int = 1, pace: float = 0) -> None:
+        """We are number `reader_index` of the upstream's `reader_count` readers."""
         up = self._upstreams[name]
-        up.has, up.seat, up.seats, up.pace = has << up.part.start & up.full, seat, seats, pace
+        up.has, up.reader_index, up.reader_count, up.pace = (
+            has << up.part.start & up.full,
+            reader_index,
+            reader_count,
+            pace,
+        )
 
     def remove(self, name: str) -> None:
         """Frees the upstream's unfinished pieces for others, so fence its reads first."""
@@ -90,7 +95,7 @@ class Planner:
                 at_relays |= other.has if other.has != other.full else 0
                 at_faster |= other.has if other.rate > 2 * up.rate else 0
 
-        alone = _MOST_IN_FLIGHT_AS_ONLY_READER if up.seats == 1 else _MOST_IN_FLIGHT_ALONE
+        alone = _MOST_IN_FLIGHT_AS_ONLY_READER if up.reader_count == 1 else _MOST_IN_FLIGHT_ALONE
         most = self.count * (_MOST_IN_FLIGHT_AMONG_RELAYS if among_relays else alone)
         share = up.rate / total_rate if up.rate else 0
         window = int(min(min(up.rate, up.pace or up.rate) * _WINDOW_SECONDS, most * share) + 1.5)
@@ -107,10 +112,10 @@ class Planner:
     def _unsent(self, rare: int, up: _Upstream, count: int) -> list[int]:
         """A lone source should send each piece once. Each of its readers works up through a stripe of its own,
         then helps with the stripe that is furthest behind, from the far end."""
-        stripes, spaced = _stripes(up.part, up.seats)
-        if own := rare & stripes[up.seat]:
+        stripes, spaced = _stripes(up.part, up.reader_count)
+        if own := rare & stripes[up.reader_index]:
             return _lowest(own, count)
-        behind = max((rare & spaced << up.seat & stripe for stripe in stripes), key=int.bit_count)
+        behind = max((rare & spaced << up.reader_index & stripe for stripe in stripes), key=int.bit_count)
         pieces: list[int] = []
         while behind and len(pieces) < count:
             pieces.append(behind.bit_length() - 1)
@@ -198,7 +203,7 @@ def _lowest(choices: int, count: int) -> list[int]:
 
 
 @lru_cache(maxsize=64)
-def _stripes(part: range, seats: int) -> tuple[list[int], int]:
-    """A run of pieces for each seat, and the set of every `seats`-th piece."""
-    edges = [1 << part.start + len(part) * seat // seats for seat in range(seats + 1)]
-    return [high - low for low, high in pairwise(edges)], sum(1 << piece for piece in part[::seats])
+def _stripes(part: range, reader_count: int) -> tuple[list[int], int]:
+    """A run of pieces for each reader, and the set of every `reader_count`-th piece."""
+    edges = [1 << part.start + len(part) * reader_index // reader_count for reader_index in range(reader_count + 1)]
+    return [high - low for low, high in pairwise(edges)], sum(1 << piece for piece in part[::reader_count])

@@ -6,19 +6,19 @@ import threading
 from collections.abc import Callable, Mapping
 
 from modelexpress import limits
-from modelexpress.device.accelerator import HOST
 from modelexpress.errors import SourceError, TransportError
+from modelexpress.model.channels import ChannelPool
+from modelexpress.model.device.accelerator import HOST
+from modelexpress.model.weights import Weights
 from modelexpress.settings import Settings
 from modelexpress.text import plain
-from modelexpress.transport.agent import Agent, agent_for, has_use_for_nixl
 from modelexpress.transport.contract import Exporter, Link
 from modelexpress.transport.delays import OwnDelays
 from modelexpress.transport.ipc import IpcExporter, IpcLink, gpu_region
-from modelexpress.transport.nixl import NixlExporter, NixlLink, NixlReader
-from modelexpress.transport.reach import host_label, is_one_sided
-from modelexpress.transport.tcp import TcpLink
-from modelexpress.weights.channels import ChannelPool
-from modelexpress.weights.weights import Weights
+from modelexpress.transport.nixl.agent import Agent, agent_for, has_use_for_nixl
+from modelexpress.transport.nixl.link import NixlExporter, NixlLink, NixlReader
+from modelexpress.transport.nixl.reach import host_label, is_one_sided
+from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)

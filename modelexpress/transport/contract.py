@@ -1,4 +1,4 @@
-"""What every transport provides. tests/test_transport.py holds each of them to it."""
+"""What every transport provides. tests/transport/test_transport.py holds each of them to it."""
 
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager

@@ -9,14 +9,14 @@ from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 
-from modelexpress.device.copier import Copier
-from modelexpress.device.runtime import HANDLE_BYTES, Runtime
 from modelexpress.errors import SourceError, TransportError, WeightsError
+from modelexpress.model.device.copier import Copier
+from modelexpress.model.device.runtime import HANDLE_BYTES, Runtime
+from modelexpress.model.memory import DeviceMemory
+from modelexpress.model.weights import Weights
 from modelexpress.transport.contract import Link
 from modelexpress.transport.delays import OwnDelays
-from modelexpress.transport.reach import host_label
-from modelexpress.weights.memory import DeviceMemory
-from modelexpress.weights.weights import Weights
+from modelexpress.transport.nixl.reach import host_label
 from modelexpress.wire import peer_pb2
 
 

@@ -223,52 +223,52 @@ class LeaseEvent(google.protobuf.message.Message):
 
     GRANT_FIELD_NUMBER: builtins.int
     REVOKED_FIELD_NUMBER: builtins.int
-    NEWS_FIELD_NUMBER: builtins.int
+    AVAILABILITY_FIELD_NUMBER: builtins.int
     revoked: builtins.bool
     """The source is about to change or free its weights: stop reading and cancel."""
     @property
     def grant(self) -> global___Grant: ...
     @property
-    def news(self) -> global___News: ...
+    def availability(self) -> global___Availability: ...
     def __init__(
         self,
         *,
         grant: global___Grant | None = ...,
         revoked: builtins.bool = ...,
-        news: global___News | None = ...,
+        availability: global___Availability | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "grant", b"grant", "news", b"news", "revoked", b"revoked"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "grant", b"grant", "news", b"news", "revoked", b"revoked"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["grant", "revoked", "news"] | None: ...
+    def HasField(self, field_name: typing.Literal["availability", b"availability", "event", b"event", "grant", b"grant", "revoked", b"revoked"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["availability", b"availability", "event", b"event", "grant", b"grant", "revoked", b"revoked"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["grant", "revoked", "availability"] | None: ...
 
 global___LeaseEvent = LeaseEvent
 
 @typing.final
-class News(google.protobuf.message.Message):
+class Availability(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HAVE_FIELD_NUMBER: builtins.int
-    SEAT_FIELD_NUMBER: builtins.int
-    SEATS_FIELD_NUMBER: builtins.int
+    READER_INDEX_FIELD_NUMBER: builtins.int
+    READER_COUNT_FIELD_NUMBER: builtins.int
     PACE_FIELD_NUMBER: builtins.int
     have: builtins.bytes
     """The pieces that the source has verified: bit n of this little-endian number is piece n."""
-    seat: builtins.int
-    """The reader is number `seat` of `seats`, so that readers can ask for different pieces."""
-    seats: builtins.int
+    reader_index: builtins.int
+    """The reader is number `reader_index` of `reader_count`, so that readers can ask for different pieces."""
+    reader_count: builtins.int
     pace: builtins.float
     """The bytes a second that this reader may take, or 0 for any number."""
     def __init__(
         self,
         *,
         have: builtins.bytes = ...,
-        seat: builtins.int = ...,
-        seats: builtins.int = ...,
+        reader_index: builtins.int = ...,
+        reader_count: builtins.int = ...,
         pace: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["have", b"have", "pace", b"pace", "seat", b"seat", "seats", b"seats"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["have", b"have", "pace", b"pace", "reader_count", b"reader_count", "reader_index", b"reader_index"]) -> None: ...
 
-global___News = News
+global___Availability = Availability
 
 @typing.final
 class Grant(google.protobuf.message.Message):

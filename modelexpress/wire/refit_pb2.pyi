@@ -74,7 +74,7 @@ class TrainerStatus(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     REPEAT_FIELD_NUMBER: builtins.int
-    EDITION_FIELD_NUMBER: builtins.int
+    PUBLISH_ID_FIELD_NUMBER: builtins.int
     PUBLISHED_MS_FIELD_NUMBER: builtins.int
     INVENTORY_DIGEST_FIELD_NUMBER: builtins.int
     WHOLE_DIGEST_FIELD_NUMBER: builtins.int
@@ -88,7 +88,7 @@ class TrainerStatus(google.protobuf.message.Message):
     """Empty before the first version, and while another is being published."""
     repeat: builtins.int
     """How often this rank has published under that name. Ranks that differ in it hold different weights."""
-    edition: builtins.str
+    publish_id: builtins.str
     """Random, and new for each publication."""
     published_ms: builtins.int
     inventory_digest: builtins.str
@@ -113,7 +113,7 @@ class TrainerStatus(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         version: builtins.str = ...,
         repeat: builtins.int = ...,
-        edition: builtins.str = ...,
+        publish_id: builtins.str = ...,
         published_ms: builtins.int = ...,
         inventory_digest: builtins.str = ...,
         whole_digest: builtins.str = ...,
@@ -122,7 +122,7 @@ class TrainerStatus(google.protobuf.message.Message):
         first_digests: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         group_digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "edition", b"edition", "first_digests", b"first_digests", "group_digests", b"group_digests", "inventory_digest", b"inventory_digest", "published_ms", b"published_ms", "rank", b"rank", "repeat", b"repeat", "upcoming", b"upcoming", "version", b"version", "whole_digest", b"whole_digest", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "first_digests", b"first_digests", "group_digests", b"group_digests", "inventory_digest", b"inventory_digest", "publish_id", b"publish_id", "published_ms", b"published_ms", "rank", b"rank", "repeat", b"repeat", "upcoming", b"upcoming", "version", b"version", "whole_digest", b"whole_digest", "world_size", b"world_size"]) -> None: ...
 
 global___TrainerStatus = TrainerStatus
 
@@ -131,11 +131,11 @@ class DigestsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_ID_FIELD_NUMBER: builtins.int
-    EDITION_FIELD_NUMBER: builtins.int
+    PUBLISH_ID_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     CUTS_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
-    edition: builtins.str
+    publish_id: builtins.str
     group: builtins.str
     @property
     def cuts(self) -> global___Cuts: ...
@@ -143,12 +143,12 @@ class DigestsRequest(google.protobuf.message.Message):
         self,
         *,
         worker_id: builtins.str = ...,
-        edition: builtins.str = ...,
+        publish_id: builtins.str = ...,
         group: builtins.str = ...,
         cuts: global___Cuts | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cuts", b"cuts"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuts", b"cuts", "edition", b"edition", "group", b"group", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cuts", b"cuts", "group", b"group", "publish_id", b"publish_id", "worker_id", b"worker_id"]) -> None: ...
 
 global___DigestsRequest = DigestsRequest
 
@@ -217,7 +217,7 @@ class Inventory(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class Holding(google.protobuf.message.Message):
+    class OwnedSlice(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         NAME_FIELD_NUMBER: builtins.int
@@ -241,21 +241,21 @@ class Inventory(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["box", b"box"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["box", b"box", "dtype", b"dtype", "name", b"name", "shape", b"shape"]) -> None: ...
 
-    HOLDINGS_FIELD_NUMBER: builtins.int
+    SLICES_FIELD_NUMBER: builtins.int
     @property
-    def holdings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Inventory.Holding]: ...
+    def slices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Inventory.OwnedSlice]: ...
     def __init__(
         self,
         *,
-        holdings: collections.abc.Iterable[global___Inventory.Holding] | None = ...,
+        slices: collections.abc.Iterable[global___Inventory.OwnedSlice] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holdings", b"holdings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["slices", b"slices"]) -> None: ...
 
 global___Inventory = Inventory
 
 @typing.final
 class Cuts(google.protobuf.message.Message):
-    """A parcel is its cuts, each in row-major order and starting at a multiple of 16 bytes."""
+    """A bundle is its cuts, each in row-major order and starting at a multiple of 16 bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -263,20 +263,20 @@ class Cuts(google.protobuf.message.Message):
     class Cut(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        HOLDING_FIELD_NUMBER: builtins.int
+        OWNED_FIELD_NUMBER: builtins.int
         BOX_FIELD_NUMBER: builtins.int
-        holding: builtins.int
+        owned: builtins.int
         """An index into the inventory."""
         @property
         def box(self) -> global___Box: ...
         def __init__(
             self,
             *,
-            holding: builtins.int = ...,
+            owned: builtins.int = ...,
             box: global___Box | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["box", b"box"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["box", b"box", "holding", b"holding"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["box", b"box", "owned", b"owned"]) -> None: ...
 
     CUTS_FIELD_NUMBER: builtins.int
     @property
@@ -304,7 +304,7 @@ class OrderRequest(google.protobuf.message.Message):
         key: builtins.str
         """The digest of the cuts, which are sent only if the trainer does not know it."""
         base: builtins.str
-        """The digest of the reader's copy of this parcel, if it has one."""
+        """The digest of the reader's copy of this bundle, if it has one."""
         @property
         def cuts(self) -> global___Cuts: ...
         def __init__(
@@ -318,20 +318,20 @@ class OrderRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["base", b"base", "cuts", b"cuts", "key", b"key"]) -> None: ...
 
     WORKER_ID_FIELD_NUMBER: builtins.int
-    EDITION_FIELD_NUMBER: builtins.int
+    PUBLISH_ID_FIELD_NUMBER: builtins.int
     ITEMS_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
-    edition: builtins.str
+    publish_id: builtins.str
     @property
     def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OrderRequest.Item]: ...
     def __init__(
         self,
         *,
         worker_id: builtins.str = ...,
-        edition: builtins.str = ...,
+        publish_id: builtins.str = ...,
         items: collections.abc.Iterable[global___OrderRequest.Item] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["edition", b"edition", "items", b"items", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items", "publish_id", b"publish_id", "worker_id", b"worker_id"]) -> None: ...
 
 global___OrderRequest = OrderRequest
 
@@ -398,7 +398,7 @@ class OrderResponse(google.protobuf.message.Message):
 global___OrderResponse = OrderResponse
 
 @typing.final
-class Attendance(google.protobuf.message.Message):
+class Hold(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_ID_FIELD_NUMBER: builtins.int
@@ -421,10 +421,10 @@ class Attendance(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["failure", b"failure", "reader", b"reader", "version", b"version", "worker_id", b"worker_id"]) -> None: ...
 
-global___Attendance = Attendance
+global___Hold = Hold
 
 @typing.final
-class SettleRequest(google.protobuf.message.Message):
+class WaitRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_ID_FIELD_NUMBER: builtins.int
@@ -443,10 +443,10 @@ class SettleRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["collector", b"collector", "version", b"version", "worker_id", b"worker_id"]) -> None: ...
 
-global___SettleRequest = SettleRequest
+global___WaitRequest = WaitRequest
 
 @typing.final
-class SettleResponse(google.protobuf.message.Message):
+class WaitResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FAILURES_FIELD_NUMBER: builtins.int
@@ -459,4 +459,4 @@ class SettleResponse(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["failures", b"failures"]) -> None: ...
 
-global___SettleResponse = SettleResponse
+global___WaitResponse = WaitResponse

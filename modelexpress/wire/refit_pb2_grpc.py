@@ -34,15 +34,15 @@ class TrainerServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_refit__pb2.OrderRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_refit__pb2.OrderResponse.FromString,
                 )
-        self.Attend = channel.stream_stream(
-                '/modelexpress.v1.TrainerService/Attend',
-                request_serializer=modelexpress_dot_wire_dot_refit__pb2.Attendance.SerializeToString,
-                response_deserializer=modelexpress_dot_wire_dot_refit__pb2.Attendance.FromString,
+        self.HoldVersion = channel.stream_stream(
+                '/modelexpress.v1.TrainerService/HoldVersion',
+                request_serializer=modelexpress_dot_wire_dot_refit__pb2.Hold.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_refit__pb2.Hold.FromString,
                 )
-        self.Settle = channel.unary_unary(
-                '/modelexpress.v1.TrainerService/Settle',
-                request_serializer=modelexpress_dot_wire_dot_refit__pb2.SettleRequest.SerializeToString,
-                response_deserializer=modelexpress_dot_wire_dot_refit__pb2.SettleResponse.FromString,
+        self.WaitForReaders = channel.unary_unary(
+                '/modelexpress.v1.TrainerService/WaitForReaders',
+                request_serializer=modelexpress_dot_wire_dot_refit__pb2.WaitRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_refit__pb2.WaitResponse.FromString,
                 )
 
 
@@ -71,20 +71,20 @@ class TrainerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Order(self, request, context):
-        """Packs slices into parcels, and says where each can be pulled.
+        """Packs slices into bundles, and says where each can be pulled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Attend(self, request_iterator, context):
+    def HoldVersion(self, request_iterator, context):
         """On rank 0. A reader's first message says that it is pulling, and is answered. Its second says how that ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Settle(self, request, context):
+    def WaitForReaders(self, request, context):
         """On rank 0. Returns once nobody is pulling the version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -114,15 +114,15 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     request_deserializer=modelexpress_dot_wire_dot_refit__pb2.OrderRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_refit__pb2.OrderResponse.SerializeToString,
             ),
-            'Attend': grpc.stream_stream_rpc_method_handler(
-                    servicer.Attend,
-                    request_deserializer=modelexpress_dot_wire_dot_refit__pb2.Attendance.FromString,
-                    response_serializer=modelexpress_dot_wire_dot_refit__pb2.Attendance.SerializeToString,
+            'HoldVersion': grpc.stream_stream_rpc_method_handler(
+                    servicer.HoldVersion,
+                    request_deserializer=modelexpress_dot_wire_dot_refit__pb2.Hold.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_refit__pb2.Hold.SerializeToString,
             ),
-            'Settle': grpc.unary_unary_rpc_method_handler(
-                    servicer.Settle,
-                    request_deserializer=modelexpress_dot_wire_dot_refit__pb2.SettleRequest.FromString,
-                    response_serializer=modelexpress_dot_wire_dot_refit__pb2.SettleResponse.SerializeToString,
+            'WaitForReaders': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitForReaders,
+                    request_deserializer=modelexpress_dot_wire_dot_refit__pb2.WaitRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_refit__pb2.WaitResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -203,7 +203,7 @@ class TrainerService(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Attend(request_iterator,
+    def HoldVersion(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -213,14 +213,14 @@ class TrainerService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(request_iterator, target, '/modelexpress.v1.TrainerService/Attend',
-            modelexpress_dot_wire_dot_refit__pb2.Attendance.SerializeToString,
-            modelexpress_dot_wire_dot_refit__pb2.Attendance.FromString,
+        return grpc.experimental.stream_stream(request_iterator, target, '/modelexpress.v1.TrainerService/HoldVersion',
+            modelexpress_dot_wire_dot_refit__pb2.Hold.SerializeToString,
+            modelexpress_dot_wire_dot_refit__pb2.Hold.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Settle(request,
+    def WaitForReaders(request,
             target,
             options=(),
             channel_credentials=None,
@@ -230,8 +230,8 @@ class TrainerService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.TrainerService/Settle',
-            modelexpress_dot_wire_dot_refit__pb2.SettleRequest.SerializeToString,
-            modelexpress_dot_wire_dot_refit__pb2.SettleResponse.FromString,
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.TrainerService/WaitForReaders',
+            modelexpress_dot_wire_dot_refit__pb2.WaitRequest.SerializeToString,
+            modelexpress_dot_wire_dot_refit__pb2.WaitResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

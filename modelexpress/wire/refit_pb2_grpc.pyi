@@ -41,17 +41,17 @@ class TrainerServiceStub:
         modelexpress.wire.refit_pb2.OrderRequest,
         modelexpress.wire.refit_pb2.OrderResponse,
     ]
-    """Packs slices into parcels, and says where each can be pulled."""
+    """Packs slices into bundles, and says where each can be pulled."""
 
-    Attend: grpc.StreamStreamMultiCallable[
-        modelexpress.wire.refit_pb2.Attendance,
-        modelexpress.wire.refit_pb2.Attendance,
+    HoldVersion: grpc.StreamStreamMultiCallable[
+        modelexpress.wire.refit_pb2.Hold,
+        modelexpress.wire.refit_pb2.Hold,
     ]
     """On rank 0. A reader's first message says that it is pulling, and is answered. Its second says how that ended."""
 
-    Settle: grpc.UnaryUnaryMultiCallable[
-        modelexpress.wire.refit_pb2.SettleRequest,
-        modelexpress.wire.refit_pb2.SettleResponse,
+    WaitForReaders: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.refit_pb2.WaitRequest,
+        modelexpress.wire.refit_pb2.WaitResponse,
     ]
     """On rank 0. Returns once nobody is pulling the version."""
 
@@ -78,17 +78,17 @@ class TrainerServiceAsyncStub:
         modelexpress.wire.refit_pb2.OrderRequest,
         modelexpress.wire.refit_pb2.OrderResponse,
     ]
-    """Packs slices into parcels, and says where each can be pulled."""
+    """Packs slices into bundles, and says where each can be pulled."""
 
-    Attend: grpc.aio.StreamStreamMultiCallable[
-        modelexpress.wire.refit_pb2.Attendance,
-        modelexpress.wire.refit_pb2.Attendance,
+    HoldVersion: grpc.aio.StreamStreamMultiCallable[
+        modelexpress.wire.refit_pb2.Hold,
+        modelexpress.wire.refit_pb2.Hold,
     ]
     """On rank 0. A reader's first message says that it is pulling, and is answered. Its second says how that ended."""
 
-    Settle: grpc.aio.UnaryUnaryMultiCallable[
-        modelexpress.wire.refit_pb2.SettleRequest,
-        modelexpress.wire.refit_pb2.SettleResponse,
+    WaitForReaders: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.refit_pb2.WaitRequest,
+        modelexpress.wire.refit_pb2.WaitResponse,
     ]
     """On rank 0. Returns once nobody is pulling the version."""
 
@@ -123,22 +123,22 @@ class TrainerServiceServicer(metaclass=abc.ABCMeta):
         request: modelexpress.wire.refit_pb2.OrderRequest,
         context: _ServicerContext,
     ) -> typing.Union[modelexpress.wire.refit_pb2.OrderResponse, collections.abc.Awaitable[modelexpress.wire.refit_pb2.OrderResponse]]:
-        """Packs slices into parcels, and says where each can be pulled."""
+        """Packs slices into bundles, and says where each can be pulled."""
 
     @abc.abstractmethod
-    def Attend(
+    def HoldVersion(
         self,
-        request_iterator: _MaybeAsyncIterator[modelexpress.wire.refit_pb2.Attendance],
+        request_iterator: _MaybeAsyncIterator[modelexpress.wire.refit_pb2.Hold],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[modelexpress.wire.refit_pb2.Attendance], collections.abc.AsyncIterator[modelexpress.wire.refit_pb2.Attendance]]:
+    ) -> typing.Union[collections.abc.Iterator[modelexpress.wire.refit_pb2.Hold], collections.abc.AsyncIterator[modelexpress.wire.refit_pb2.Hold]]:
         """On rank 0. A reader's first message says that it is pulling, and is answered. Its second says how that ended."""
 
     @abc.abstractmethod
-    def Settle(
+    def WaitForReaders(
         self,
-        request: modelexpress.wire.refit_pb2.SettleRequest,
+        request: modelexpress.wire.refit_pb2.WaitRequest,
         context: _ServicerContext,
-    ) -> typing.Union[modelexpress.wire.refit_pb2.SettleResponse, collections.abc.Awaitable[modelexpress.wire.refit_pb2.SettleResponse]]:
+    ) -> typing.Union[modelexpress.wire.refit_pb2.WaitResponse, collections.abc.Awaitable[modelexpress.wire.refit_pb2.WaitResponse]]:
         """On rank 0. Returns once nobody is pulling the version."""
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -3,8 +3,8 @@
 import torch
 
 import modelexpress as mx
-from modelexpress.peer.node import Node
-from modelexpress.refit.receiver import Receiver
+from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.serve.worker import Worker
 
 EXPERTS = 8
 
@@ -49,8 +49,8 @@ class Rollout:
     """Its model is what `select` takes of each tensor."""
 
     def __init__(self, select=shard_of, run="run", settings=None, **position):
-        self.node = Node(mx.Settings(**settings or {}))
-        self.receiver = Receiver(run, self.node)
+        self.worker = Worker(mx.Settings(**settings or {}))
+        self.receiver = Receiver(run, self.worker)
         self.select = lambda name, tensor: select(name, tensor, **position)
         self.model, self.plans = {}, 0
 
@@ -63,7 +63,7 @@ class Rollout:
 
     def pull(self, version, **options):
         receiver = self.receiver
-        with receiver.run.attending(str(version)):
+        with receiver.run.hold_version(str(version)):
             found = receiver.run.find(str(version), **options)
             if not receiver.is_planned(found):
                 self.plans += 1
@@ -89,7 +89,7 @@ class Rollout:
 
     def close(self):
         self.receiver.close()
-        self.node.close()
+        self.worker.close()
 
 
 class Trainers(list):

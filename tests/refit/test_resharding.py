@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import modelexpress as mx
 from modelexpress.refit import boxes, delta
-from modelexpress.refit.catalog import Form
-from modelexpress.refit.deferred import Replay, Trace
-from tests.processes import finish_all
+from modelexpress.refit.receiver.deferred import Replay, Trace
+from modelexpress.refit.run.catalog import Form
 from tests.refit.parties import Rollout, moe
+from tests.support.processes import finish_all
 
 pytestmark = pytest.mark.refit
 
@@ -210,8 +210,8 @@ def test_dtensors_on_a_mesh_of_two_dimensions(rollout, spawn, tmp_path):
 
 
 def test_a_checksum_is_the_same_through_a_device():
-    from modelexpress.device.accelerator import HOST
-    from modelexpress.refit import checksums
+    from modelexpress.model.device.accelerator import HOST
+    from modelexpress.refit.trainer import checksums
 
     tensor, on_host = numbered((700, 301)), checksums.Checksums().of(numbered((700, 301)))
     with pytest.MonkeyPatch.context() as patch:

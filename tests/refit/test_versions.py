@@ -12,10 +12,10 @@ import torch
 import modelexpress as mx
 from modelexpress.errors import SettingsError, SourceError
 from modelexpress.refit import delta, packing
-from modelexpress.refit.run import Run
+from modelexpress.refit.run.run import Run
 from modelexpress.wire import refit_pb2
-from tests.processes import RemoteError, finish_all, wait_until
 from tests.refit.parties import Rollout, TrainerRank, moe, rows_of
+from tests.support.processes import RemoteError, finish_all, wait_until
 
 pytestmark = pytest.mark.refit
 
@@ -74,7 +74,7 @@ def test_weights_may_change_once_publish_returns(trainers, rollout):
 def test_the_next_version_waits_for_a_pull_that_is_under_way(trainers, rollout, pool):
     group, reader = trainers(2), rollout()
     group.publish(1, moe(1))
-    with reader.receiver.run.attending("1"):
+    with reader.receiver.run.hold_version("1"):
         later = [pool.submit(trainer.publish, 2, rows_of(moe(2), trainer.rank, 2)) for trainer in group]
         time.sleep(0.3)
         reader.update(1)
@@ -113,7 +113,7 @@ def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, ro
     with pytest.raises(mx.RefitError, match="not published it equally often"):
         reader.receiver.run.find("1")
     group[0].publish(1, rows_of(moe(2), 0, 2))
-    assert reader.receiver.run.find("1").stamp.version == "1"
+    assert reader.receiver.run.find("1").publication.version == "1"
 
 
 @pytest.mark.parametrize("restarted", [[0], [1], [3], [0, 1], [0, 3]])
@@ -206,13 +206,13 @@ def test_two_trainers_of_one_name_are_refused_and_a_restarted_one_is_followed(tr
     (old,), reader = trainers(1), rollout(settings=QUICK)
     old.publish(1, moe(1))
     reader.update(1)
-    before, new = reader.receiver.staged, trainers(2)
+    before, new = reader.receiver.held, trainers(2)
     new.publish(1, moe(2))
     with pytest.raises(mx.RefitError, match="two trainers are using"):
         rollout(settings=QUICK).update(1)
     old.close()
     reader.update(1)
-    assert reader.holds_seed(2) and reader.plans == 1 and reader.receiver.staged.revision != before.revision
+    assert reader.holds_seed(2) and reader.plans == 1 and reader.receiver.held.revision != before.revision
 
 
 def test_a_run_goes_on_without_the_registry(trainers, rollout, registry):
@@ -266,14 +266,14 @@ def test_a_trainer_rank_lost_during_the_pull(fate, rollout, spawn, pool):
 
 
 def leases(rank):
-    from modelexpress.peer import metrics
+    from modelexpress.serve import metrics
 
     return metrics.LEASES._value.get()
 
 
 def begin_pulling(reader):
-    reader.attendance = reader.receiver.run.attending("1", "rank 5")
-    reader.attendance.__enter__()
+    reader.hold = reader.receiver.run.hold_version("1", "rank 5")
+    reader.hold.__enter__()
 
 
 def test_the_trainer_hears_of_a_reader_that_fails_or_dies(trainers, rollout, spawn):
@@ -364,7 +364,7 @@ def test_a_trainer_needs_the_token_and_refuses_orders_beyond_its_means(start_reg
     stack.callback(member.close)
     with pytest.raises(mx.RefitError, match="the token is missing or wrong"):
         stranger.update(1)
-    version = Run("run", member.node).find("1")
+    version = Run("run", member.worker).find("1")
     for cuts, message in [
         ([(1, (range(4),))], "does not hold"),
         ([(0, (range(1 << 21),))], "does not hold"),
@@ -372,6 +372,6 @@ def test_a_trainer_needs_the_token_and_refuses_orders_beyond_its_means(start_reg
     ]:
         wire = packing.cuts_to_wire(cuts)
         with pytest.raises(SourceError, match=message):
-            version.contacts[0].order(
-                version.editions[0], [refit_pb2.OrderRequest.Item(key=packing.digest(wire), cuts=wire)]
+            version.clients[0].order(
+                version.publish_ids[0], [refit_pb2.OrderRequest.Item(key=packing.digest(wire), cuts=wire)]
             )

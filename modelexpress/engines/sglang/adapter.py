@@ -1,4 +1,4 @@
-"""Fills and describes one SGLang model, as the target of a `peer.load.Load`."""
+"""Fills and describes one SGLang model, as the target of a `Load`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -20,14 +20,14 @@ from modelexpress.engines.sglang.identity import describe_shard, source_identity
 from modelexpress.engines.sglang.storage import Storage
 from modelexpress.errors import IdentityError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.peer.node import Node, shared_node
-from modelexpress.peer.vote import Ballot, vote
+from modelexpress.load.vote import Ballot, vote
+from modelexpress.model.backup import Backup
+from modelexpress.model.contents import ModelContents
+from modelexpress.model.discover import discover
+from modelexpress.model.scalars import Baseline
+from modelexpress.model.weights import Weights
+from modelexpress.serve.worker import Worker, process_worker
 from modelexpress.settings import Settings
-from modelexpress.weights.backup import Backup
-from modelexpress.weights.discover import discover
-from modelexpress.weights.scalars import Baseline
-from modelexpress.weights.survey import Survey
-from modelexpress.weights.weights import Weights
 
 T = TypeVar("T")
 
@@ -61,17 +61,17 @@ class SglangAdapter:
                 lambda: describe(self._storage.model_name, self._model_config, self._device),
             )
 
-    def identify(self) -> tuple[Node, SourceIdentity, int]:
-        self.node = shared_node(_settings(self._load_config))
+    def identify(self) -> tuple[Worker, SourceIdentity, int]:
+        self.worker = process_worker(_settings(self._load_config))
         identity = source_identity(self._load_config, self._model_config, self._storage)
         if not self._voters:
             raise IdentityError("a draft that runs on a part of a pipeline stage is not shared")
         self._revision = identity.revision
         # These come before a vote, and not in `prepare`, whose post-processing may hold collectives.
-        self._baseline = Baseline.of(Survey(self.model, SCOPE))
+        self._baseline = Baseline.of(ModelContents(self.model, SCOPE))
         # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
         self._rotary = Backup(discover(nn.ModuleList(_ROPE_DICT.values()), SCOPE))
-        return self.node, identity, worker_rank()
+        return self.worker, identity, worker_rank()
 
     def claim_scope(self, *, was_refused: bool) -> str:
         return self._weights.layout.digest if self._weights and was_refused else ""

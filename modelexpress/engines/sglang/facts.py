@@ -8,8 +8,8 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from torch import nn
 
 from modelexpress.engines.models import platform_facts
+from modelexpress.model.contents import Scope
 from modelexpress.text import ranges
-from modelexpress.weights.survey import Scope
 
 SCOPE = Scope(
     names="|".join(

@@ -8,7 +8,7 @@ from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.logs import apply_log_level
 from modelexpress.engines.sglang.hooks import install_hooks
 from modelexpress.errors import SettingsError
-from modelexpress.peer.load import Load
+from modelexpress.load.steps import Load
 from modelexpress.settings import StorageSettings
 
 __all__ = ["MxModelLoader"]
@@ -31,5 +31,5 @@ class MxModelLoader:
         load = Load(adapter)
         load.run()
         if load.share:
-            lifecycle.watch(adapter.model, adapter.node, load.share, install_hooks)
+            lifecycle.watch(adapter.model, adapter.worker, load.share, install_hooks)
         return adapter.model.eval()

@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_model, get_server_args
 from torch import nn
 
 from modelexpress.errors import LoadError, SettingsError
-from modelexpress.identity import revision
+from modelexpress.identity.checkpoint import revision
 from modelexpress.settings import StorageSettings
 
 # The others build the model themselves, and SGLang hands us one that is already built.

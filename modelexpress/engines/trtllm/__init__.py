@@ -1,4 +1,7 @@
-"""TensorRT-LLM's `checkpoint_format="MX"` imports its loader from here."""
+"""TensorRT-LLM's `checkpoint_format="MX"` imports its loader from here.
+
+It may use TensorRT-LLM, and is the only code that does.
+"""
 
 from modelexpress.engines.trtllm.loader import MxModelLoader
 

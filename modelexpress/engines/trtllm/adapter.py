@@ -1,4 +1,4 @@
-"""One TensorRT-LLM model, already built by the engine, as the target of a `peer.load.Load`."""
+"""One TensorRT-LLM model, already built by the engine, as the target of a `Load`."""
 
 import functools
 import secrets
@@ -16,13 +16,13 @@ from modelexpress.engines.trtllm.request import Request
 from modelexpress.engines.trtllm.state import experts_held, facts_of, weights_of
 from modelexpress.engines.trtllm.undo import Snapshot
 from modelexpress.errors import LoadError
-from modelexpress.identity.files import holds_weights, list_files
-from modelexpress.identity.revision import revision_of
+from modelexpress.identity.checkpoint.files import holds_weights, list_files
+from modelexpress.identity.checkpoint.revision import revision_of
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.peer.node import Node, shared_node
-from modelexpress.peer.vote import Ballot
+from modelexpress.load.vote import Ballot
+from modelexpress.model.weights import Weights
+from modelexpress.serve.worker import Worker, process_worker
 from modelexpress.settings import Settings
-from modelexpress.weights.weights import Weights
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class TrtllmAdapter:
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)
 
-    def identify(self) -> tuple[Node, SourceIdentity, int]:
+    def identify(self) -> tuple[Worker, SourceIdentity, int]:
         request = self._request
         if self._ranks.obstacle:
             raise self._ranks.obstacle
@@ -55,8 +55,8 @@ class TrtllmAdapter:
         shards = self._ranks.gather(getattr(request.engine_identity, "shard_fingerprint", None))
         settings = Settings(server_address=request.server_url) if request.server_url else Settings()
         identity = source_identity(request, shards, settings.model_revision)
-        self.node, self._revision, self._facts = shared_node(settings), identity.revision, facts_of(self._model)
-        return self.node, identity, request.mapping.rank
+        self.worker, self._revision, self._facts = process_worker(settings), identity.revision, facts_of(self._model)
+        return self.worker, identity, request.mapping.rank
 
     def claim_scope(self, *, was_refused: bool) -> str:
         """The id covers shapes and hardware, so a refusal means that loading reshapes this model. The next source
@@ -101,7 +101,7 @@ class TrtllmAdapter:
         return checkpoint
 
     def discover_loaded(self) -> Weights:
-        folder, override = self._request.checkpoint_dir, self.node.settings.model_revision
+        folder, override = self._request.checkpoint_dir, self.worker.settings.model_revision
         if self._was_read:
             require_same_checkpoint(self._revision, revision_of(folder, override=override))
         return weights_of(self._model, self._facts)

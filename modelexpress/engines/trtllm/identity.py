@@ -7,7 +7,7 @@ import torch
 
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import IdentityError
-from modelexpress.identity.revision import model_name, revision_of
+from modelexpress.identity.checkpoint.revision import model_name, revision_of
 from modelexpress.identity.source import Framework, SourceIdentity, short_digest
 from modelexpress.identity.values import setting_text
 

@@ -12,7 +12,7 @@ from modelexpress.engines.trtllm.adapter import TrtllmAdapter
 from modelexpress.engines.trtllm.reloads import before_reload
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import LoadError, ModelExpressError
-from modelexpress.peer.load import Load
+from modelexpress.load.steps import Load
 from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
@@ -77,10 +77,10 @@ class MxModelLoader:
         self._unfinished = None
         load.finish()
         if share := load.share:
-            node = adapter.node
+            worker = adapter.worker
 
             def stop_sharing() -> None:
-                node.drop(share)
+                worker.drop(share)
                 share.shard.weights.release()
 
             self._at_cleanup.append(stop_sharing)

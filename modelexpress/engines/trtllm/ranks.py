@@ -7,7 +7,7 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.trtllm.identity import lacking
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import IdentityError, ModelExpressError
-from modelexpress.peer.vote import Ballot, Verdict
+from modelexpress.load.vote import Ballot, Verdict
 
 
 class Ranks:

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from modelexpress.weights.discover import require_memory
-from modelexpress.weights.survey import add_tensor, join
-from modelexpress.weights.weights import Weights
+from modelexpress.model.contents import add_tensor, join
+from modelexpress.model.discover import require_memory
+from modelexpress.model.weights import Weights
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from modelexpress.engines.trtllm.state import tensors_of
-from modelexpress.weights.backup import Backup
-from modelexpress.weights.weights import Weights
+from modelexpress.model.backup import Backup
+from modelexpress.model.weights import Weights
 
 _SMALL_BYTES = 1 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -8,17 +8,17 @@ import re
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import vllm
 from vllm import envs
 
-from modelexpress.artifacts.kinds import kind_named
+from modelexpress.caches.kinds import kind_named
 from modelexpress.engines.caches import Description, caches
 from modelexpress.engines.lifecycle import Arguments, install
+from modelexpress.engines.patching import replaced
 from modelexpress.engines.vllm.hooks import install_hooks
-from modelexpress.engines.vllm.identity import supported_release
+from modelexpress.engines.vllm.identity.derive import supported_release
 from modelexpress.identity.source import Framework, SourceIdentity, exact, short_digest
 
 log = logging.getLogger(__name__)
@@ -103,5 +103,5 @@ def _load_aot(load: Any, model: Any, aot_compilation_path: str) -> Any:
             compiled.finalize_loading = lambda config: None
         return loaded
 
-    with mock.patch.object(torch.compiler, "load_compiled_function", read_and_complete):
+    with replaced(torch.compiler, "load_compiled_function", read_and_complete):
         return load(model, aot_compilation_path)

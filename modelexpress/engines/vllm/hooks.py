@@ -6,7 +6,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
-from modelexpress.engines.vllm.identity import takes_refits
+from modelexpress.engines.vllm.identity.derive import takes_refits
 from modelexpress.errors import RefitError
 
 

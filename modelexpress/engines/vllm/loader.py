@@ -9,15 +9,15 @@ from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelL
 
 from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import lifecycle
-from modelexpress.engines.vllm.adapter import VllmAdapter
 from modelexpress.engines.vllm.caches import describe
 from modelexpress.engines.vllm.hooks import install_hooks
-from modelexpress.engines.vllm.identity import is_draft, takes_refits
-from modelexpress.engines.vllm.join import trainer_as_storage
+from modelexpress.engines.vllm.identity.derive import is_draft, takes_refits
+from modelexpress.engines.vllm.load.adapter import VllmAdapter
+from modelexpress.engines.vllm.load.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
-from modelexpress.engines.vllm.storage import Storage, apply_model_uri
-from modelexpress.engines.vllm.versions import Versions
-from modelexpress.peer.load import Load
+from modelexpress.engines.vllm.refit.join import trainer_as_storage
+from modelexpress.engines.vllm.refit.versions import Versions
+from modelexpress.load.steps import Load
 from modelexpress.settings import Settings, StorageSettings
 
 __all__ = ["MxModelLoader"]
@@ -47,7 +47,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         if versions:
             versions.attach(model)
         if load.share:
-            lifecycle.watch(model, adapter.node, load.share, lambda: install_hooks(vllm_config))
+            lifecycle.watch(model, adapter.worker, load.share, lambda: install_hooks(vllm_config))
         return model.eval()
 
     def download_model(self, model_config: Any) -> None:

@@ -27,7 +27,7 @@ def _keep_version_label() -> None:
 
     if hasattr(EngineCore, "set_weight_version"):
         from modelexpress.engines.lifecycle import install
-        from modelexpress.engines.vllm.version_label import ENGINE_HOOKS
+        from modelexpress.engines.vllm.refit.version_label import ENGINE_HOOKS
 
         install(EngineCore, ENGINE_HOOKS)
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from vllm import distributed
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.vllm.identity import is_draft, topology_of
+from modelexpress.engines.vllm.identity.derive import is_draft, topology_of
 from modelexpress.errors import IdentityError, RefitError
 from modelexpress.identity.topology import Position
-from modelexpress.peer.vote import Ballot, vote
+from modelexpress.load.vote import Ballot, vote
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-from modelexpress.engines.vllm.transfer import (
+from modelexpress.engines.vllm.refit.transfer import (
     ModelExpressWeightTransferEngine,
     ModelExpressWeightTransferInitInfo,
     ModelExpressWeightTransferUpdateInfo,

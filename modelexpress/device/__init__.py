@@ -1,1 +1,0 @@
-"""Copies and digests accelerator memory, by address. It knows nothing of models, pieces or peers."""

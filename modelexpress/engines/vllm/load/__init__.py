@@ -1,0 +1,4 @@
+"""Builds a vLLM model for a pull, or has vLLM's own loader read it from storage.
+
+It may use vLLM's loaders and `load`.
+"""

@@ -1,0 +1,179 @@
+"""Builds, loads and describes one vLLM model, as the target of a `Load`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.vllm.identity.derive import source_identity, takes_refits, topology_of
+from modelexpress.engines.vllm.identity.facts import SCOPE, experts_held, model_facts
+from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
+from modelexpress.engines.vllm.load.storage import Storage
+from modelexpress.engines.vllm.load.undo import BuildMarks
+from modelexpress.engines.vllm.ranks import Ranks
+from modelexpress.errors import ModelExpressError, WeightsError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.contents import ModelContents
+from modelexpress.model.discover import FirstLoad, discover, rediscover
+from modelexpress.model.scalars import Baseline
+from modelexpress.model.weights import Weights
+from modelexpress.serve.worker import Worker, process_worker
+from modelexpress.settings import Settings
+
+
+class VllmAdapter(Ranks):
+    def __init__(self, config: Any, model_config: Any, prefix: str, storage: Storage) -> None:
+        super().__init__(config, model_config)
+        self._prefix, self._storage = prefix, storage
+        self._device = torch.device(config.load_config.device or config.device_config.device)
+        self._packing = HeldPacking()
+        self._marks: BuildMarks | None = None
+        self._model: nn.Module | None = None
+        self._baseline: Baseline | None = None
+        self._weights: Weights | None = None
+        self._revision = ""
+        self.can_read_storage = storage.has_weight_files()
+
+    def identify(self) -> tuple[Worker, SourceIdentity, int]:
+        self.worker = process_worker(Settings())
+        identity = source_identity(self._config, self._model_config, self._storage, self._prefix)
+        self._revision = identity.revision
+        return self.worker, identity, self.worker_rank()
+
+    def claim_scope(self, *, was_refused: bool) -> str:
+        """A replica that has built nothing does not know its layout, so the layout counts only after a refusal."""
+        return self._weights.layout.digest if self._weights and was_refused else ""
+
+    def prepare(self, hints: Mapping[str, str]) -> Weights:
+        self._marks = BuildMarks(self._config, self._model_config)
+        load_config = type(self._config.load_config)(load_format="dummy")
+        self._build(_PlaceholderLoader(load_config, own_head=hints.get("head") == "own"))
+        self._weights = self.discover()
+        return self._weights
+
+    def read_storage(self, reason: str, *, to_share: bool) -> None:
+        self._storage.require_weight_files(reason)
+        loader = self._storage.loader()
+        if to_share or takes_refits(self._config, self._model_config):
+            self._build(loader)
+        else:
+            self._model = self._load_with(loader)
+
+    def _build(self, loader: Any) -> None:
+        """vLLM's own sequence, with a note taken of the model between its construction and its loading."""
+        load_weights = loader.load_weights
+
+        def note_then_load(model: nn.Module, model_config: Any) -> None:
+            self._model = model
+            with contextlib.suppress(ModelExpressError):
+                self._baseline = attempt(lambda: Baseline.of(ModelContents(model, SCOPE)))
+            load_weights(model, model_config)
+
+        loader.load_weights = note_then_load
+        try:
+            with self._holding():
+                self._model = self._load_with(loader)
+        finally:
+            del loader.load_weights
+
+    def _load_with(self, loader: Any) -> nn.Module:
+        model: nn.Module = loader.load_model(
+            vllm_config=self._config, model_config=self._model_config, prefix=self._prefix
+        )
+        return model
+
+    @property
+    def _built(self) -> nn.Module:
+        if self._model is None:
+            raise WeightsError("the model has not been built")
+        return self._model
+
+    def discover_loaded(self) -> Weights:
+        require_same_checkpoint(self._revision, self._storage.revision())
+        return self.discover()
+
+    @property
+    def _examined(self) -> Baseline:
+        if self._baseline is None:
+            raise WeightsError(f"the model could not be examined before the {self._storage.format} loader filled it")
+        return self._baseline
+
+    def discover(self) -> Weights:
+        baseline = self._examined
+        facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
+        weights = discover(self._built, SCOPE, baseline, facts)
+        refuse_opaque(weights)
+        return weights
+
+    def rediscover(self, first: FirstLoad) -> Weights:
+        return rediscover(self._built, SCOPE, self._examined, first)
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """The model as it was discovered, for as long as it is reloaded and discovered again."""
+        self._packing.unpack()
+        try:
+            with self._holding():
+                yield
+        finally:
+            self._pack()
+
+    def _holding(self) -> contextlib.AbstractContextManager[None]:
+        return self._packing.holding() if self._device.type == "cpu" else contextlib.nullcontext()
+
+    def _pack(self) -> None:
+        with set_default_torch_dtype(self._model_config.dtype):
+            self._packing.pack()
+
+    def adopt(self) -> None:
+        self.finish()
+
+    def finish(self) -> nn.Module:
+        self._pack()
+        if self._marks:
+            self._marks.keep()
+        return self._built
+
+    def discard(self) -> None:
+        if self._marks is None:
+            return
+        if self._model:
+            empty_parameters(self._model)  # vLLM's compile hooks can keep the modules alive.
+        self._marks.undo()
+        self._packing.forget()
+        self._marks = self._model = self._baseline = self._weights = None
+        reclaim(self._device)
+
+    def hints(self) -> Mapping[str, str]:
+        head = _get_untied_lm_head(self._built)
+        return {"head": "own"} if head and head.lm_head.weight is not head.embed_tokens.weight else {}
+
+    def describe(self) -> tuple[str, str]:
+        return topology_of(self._config, self._model_config).describe(self.position()), experts_held(self._built)
+
+
+class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
+    def __init__(self, load_config: Any, own_head: bool) -> None:
+        super().__init__(load_config)
+        self._own_head = own_head
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        # DFlash drafts derive these at the end of their own load_weights, which a placeholder never runs.
+        for module in model.modules():
+            if hasattr(module, "_build_fused_kv_buffers"):
+                module._build_fused_kv_buffers()  # type: ignore[operator]
+        # vLLM ties a head that equals the embeddings, as placeholders from one seed do. The source's may not.
+        if (
+            self._own_head
+            and model_config.word_embeddings_untied_by_checkpoint
+            and (head := _get_untied_lm_head(model))
+        ):
+            head.lm_head.weight.data.neg_()

@@ -1,0 +1,40 @@
+"""What vLLM's own reload leaves undone on its CPU backend, each of which gives wrong outputs and no error."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from modelexpress.engines.patching import replaced
+from modelexpress.engines.vllm.identity.facts import SCOPE
+from modelexpress.errors import RefitError
+from modelexpress.model.contents import ModelContents
+
+
+def refuse_int8(model: nn.Module) -> None:
+    """That kernel would point at scales that the reload has freed."""
+    for path, kind in ModelContents(model, SCOPE).classes.items():
+        if kind == "CPUDNNLGEMMHandler" and path.endswith("dnnl_handler"):
+            raise RefitError(f"vLLM cannot reload its CPU kernel for int8, at {path}. Serve this run in 16 bits.")
+
+
+@contextlib.contextmanager
+def repacking(model: nn.Module) -> Iterator[None]:
+    """vLLM packs experts only at the first load, and skips a head that is tied to the embeddings."""
+    set_up = UnquantizedFusedMoEMethod._setup_kernel
+
+    def set_up_and_pack(method: Any, layer: nn.Module, w13: Any, w2: Any) -> None:
+        is_reload = method.moe_kernel is not None
+        set_up(method, layer, w13, w2)
+        if is_reload:
+            method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+    with replaced(UnquantizedFusedMoEMethod, "_setup_kernel", set_up_and_pack):
+        yield
+    for layer in model.modules():
+        packs_itself = hasattr(layer, "process_weights_after_loading")  # From 0.35.
+        if isinstance(layer, ParallelLMHead) and "cpu_linear" in vars(layer) and not packs_itself:
+            layer.quant_method.process_weights_after_loading(layer)

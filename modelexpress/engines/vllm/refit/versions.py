@@ -1,0 +1,105 @@
+"""Shares a rank's weights under the version that a refit has installed."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.vllm.hooks import install_hooks
+from modelexpress.engines.vllm.identity.derive import source_identity
+from modelexpress.engines.vllm.load.adapter import VllmAdapter
+from modelexpress.engines.vllm.load.storage import AtVersion
+from modelexpress.errors import ModelExpressError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.discover import FirstLoad
+from modelexpress.model.weights import Weights
+from modelexpress.refit.names import Publication
+from modelexpress.serve.share import Shard, Share
+from modelexpress.serve.worker import Worker
+from modelexpress.settings import StorageSettings
+from modelexpress.wire import peer_pb2
+
+log = logging.getLogger(__name__)
+
+_ATTRIBUTE = "_modelexpress_versions"
+
+
+def unversioned_identity(config: Any, prefix: str) -> SourceIdentity:
+    return source_identity(config, config.model_config, AtVersion(config, StorageSettings(), ""), prefix)
+
+
+class Versions:
+    """Made before the model is built, which edits the configs that the identity is taken from."""
+
+    def __init__(self, config: Any, prefix: str, adapter: VllmAdapter) -> None:
+        self._config, self._adapter = config, adapter
+        self._obstacle = ""
+        self._share: Share | None = None
+        self._weights: Weights | None = None
+        with self._noting_obstacle():
+            self._identity = attempt(lambda: unversioned_identity(config, prefix))
+
+    @staticmethod
+    def of(model: nn.Module) -> "Versions | None":
+        """None if another loader built the model."""
+        found: Versions | None = vars(model).get(_ATTRIBUTE)
+        return found
+
+    def note_loaded(self, share: Share | None) -> None:
+        """While the model is still as it was discovered."""
+        self._share = share
+        with self._noting_obstacle():
+            weights = share.shard.weights if share else attempt(self._adapter.discover)
+            tables = {name: tensor for name, tensor in weights.derived.items() if name.endswith(".cos_sin_cache")}
+            places = frozenset(share.shard.manifest.scalars if share else weights.scalars)
+            self._first = FirstLoad(weights.layout, places, tables)
+
+    def attach(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE] = self
+
+    @contextlib.contextmanager
+    def _noting_obstacle(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelExpressError as error:
+            self._obstacle = self._obstacle or str(error)
+
+    @contextlib.contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Ends the share of the old version for good, even if the reload fails."""
+        if self._share:
+            lifecycle.drop(self._share)
+        self._share = self._weights = None
+        with self._adapter.unpacked():
+            yield
+            if not self._obstacle:
+                with self._noting_obstacle():
+                    self._weights = attempt(lambda: self._adapter.rediscover(self._first))
+
+    def share(self, model: nn.Module, worker: Worker, publication: Publication, kept: list[str]) -> None:
+        """A version names the weights only if no parameter has `kept` older values."""
+        weights, self._weights = self._weights, None
+        if weights is None or kept:
+            log.warning("%s is installed but not shared: %s", publication, self._obstacle or f"it leaves out {kept[0]}")
+            return
+
+        def publish() -> None:
+            adapter, identity = self._adapter, dataclasses.replace(self._identity, revision=publication.revision)
+            summary = peer_pb2.Summary(origin="trainer", bytes=weights.pieces.nbytes)
+            summary.shard, summary.experts = adapter.describe()
+            share = worker.open(
+                Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints())
+            )
+            worker.publish(share, summary)
+            lifecycle.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
+            self._share = share
+
+        try:
+            attempt(publish)
+        except ModelExpressError as error:
+            log.warning("%s is installed but not shared: %s", publication, error)

@@ -1,0 +1,36 @@
+"""A storage load does not rewrite tensors such as a rotary table, so a failed pull must not spoil them."""
+
+import tempfile
+
+from modelexpress.errors import WeightsError
+from modelexpress.model.channels import Channels
+from modelexpress.model.weights import Weights
+
+_IN_MEMORY = 32 << 20
+
+
+class Backup:
+    """A copy of the tensors that no state dict holds."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._derived = Weights(weights.derived, {})
+        self._derived.synchronize()
+        self._channels, self._pieces = Channels(self._derived), range(len(self._derived.pieces))
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        try:
+            self._channels.send(self._pieces, self._file.writelines)
+        except OSError as error:
+            self.close()
+            raise WeightsError(f"cannot back up the tensors that no checkpoint restores: {error}") from None
+
+    def restore(self) -> None:
+        self._file.seek(0)
+        list(self._channels.receive(self._pieces, self._read_into))
+        self.close()
+
+    def _read_into(self, buffers: list[memoryview]) -> None:
+        for buffer in buffers:
+            buffer[:] = self._file.read(len(buffer))
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,1 +1,0 @@
-"""A worker: it finds sources, pulls from them and then serves others."""

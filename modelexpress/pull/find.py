@@ -1,0 +1,133 @@
+"""Finds the live sources of one shard."""
+
+import functools
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.errors import BusyError, NoSourceError, SourceError
+from modelexpress.identity.checkpoint.revision import advice
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.weights import Weights
+from modelexpress.pull.peer_client import Source
+from modelexpress.registry import labels
+from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.convert import to_wire
+from modelexpress.settings import Settings
+from modelexpress.threads import DaemonExecutor
+
+_ASKED_AT_ONCE = 8
+_LISTED_AT_FIRST = 16
+_STRAGGLER_SECONDS = 0.05
+_GIVE_UP_SECONDS = 3
+
+
+class Finder:
+    """Remembers the sources that have failed this load, and why."""
+
+    def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> None:
+        self.failures: dict[str, str] = {}
+        self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
+        self._storage_loads: set[str] = set()  # The listed workers that read storage.
+        self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
+
+    def find(self) -> list[Source]:
+        """The sources that were heard from last nearly always do, so the whole list is a second resort."""
+        for limit in (_LISTED_AT_FIRST, None):
+            listed, deadline = self.listed(limit), time.monotonic() + _GIVE_UP_SECONDS
+            while (untried := [name for name in listed if name not in self.failures]) and time.monotonic() < deadline:
+                if sources := self._ask(untried[:_ASKED_AT_ONCE]):
+                    return sources
+            if untried or len(listed) < _LISTED_AT_FIRST:
+                break
+        raise self.nothing_left()
+
+    def with_same_layout(self, sources: list[Source], weights: Weights) -> list[Source]:
+        refused: dict[str, str] = {}  # By layout digest, so that each layout is fetched once.
+        for source in sources:
+            digest = source.manifest.layout_digest
+            try:
+                if digest in refused:
+                    raise SourceError(refused[digest])
+                source.check_layout(weights)
+            except SourceError as error:
+                self.failures[source.worker_id] = str(error)
+                if digest != weights.layout.digest:
+                    refused[digest] = self.refused[source.manifest.id] = str(error)
+        if kept := [source for source in sources if source.worker_id not in self.failures]:
+            return kept
+        raise self.nothing_left()
+
+    def refused_storage_loads(self) -> int:
+        reasons = set(self.refused.values())
+        return sum(self.failures.get(worker_id) in reasons for worker_id in self._storage_loads)
+
+    def nothing_left(self) -> NoSourceError:
+        failures = [f"source {worker_id}: {why}" for worker_id, why in self.failures.items()]
+        if len(failures) > 3:
+            failures[3:] = [f"and {len(failures) - 3} more"]
+        if failures:
+            return NoSourceError("; ".join(failures), kind="layout" if self.refused else "source_failed")
+        none = ["no source has this id and rank", advice(self._identity.revision)]
+        return NoSourceError("; ".join(filter(None, none)), kind="no_source")
+
+    def listed(self, limit: int | None = _LISTED_AT_FIRST) -> list[str]:
+        """In an order that spreads a fleet's questions, and reaches every manifest before any a second time."""
+        request = pb.ListSourcesRequest(
+            identity=to_wire(self._identity),
+            status_filter=pb.SOURCE_STATUS_READY,
+            worker_rank_filter=self._rank,
+            limit=limit,
+        )
+        listing = self._registry.call("ListSources", request)
+        refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
+        self._storage_loads |= {ref.worker_id for ref in refs if ref.topology.get(labels.ORIGIN) == "storage"}
+        for ref in refs:
+            if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
+                self.failures.setdefault(ref.worker_id, why)
+        random.Random().shuffle(refs)
+        seen: Counter[str] = Counter()
+        turns = {}
+        for ref in living_first(refs, self._settings):
+            seen[manifest := ref.topology.get(labels.MANIFEST, "")] += 1
+            turns[ref.worker_id] = seen[manifest]
+        return sorted(turns, key=turns.__getitem__)
+
+    def _ask(self, worker_ids: list[str]) -> list[Source]:
+        ask = functools.partial(reach, self._registry, self._identity, self._rank, settings=self._settings)
+        asked = {DaemonExecutor().submit(ask, worker_id): worker_id for worker_id in worker_ids}
+        sources: list[Source] = []
+        deadline: float | None = None
+        while asked:
+            done, _ = wait(asked, None if deadline is None else max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
+            if not done:
+                break
+            for future in done:
+                worker_id = asked.pop(future)
+                try:
+                    sources.append(future.result())
+                    deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
+                except BusyError:
+                    time.sleep(_STRAGGLER_SECONDS)
+                except SourceError as error:
+                    self.failures[worker_id] = str(error)
+        return sources
+
+
+def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> list[pb.SourceInstanceRef]:
+    """A worker that has missed heartbeats is listed for a while yet, but is most likely dead."""
+    recent = max((ref.updated_at for ref in refs), default=0) - 2000 * settings.heartbeat_interval_secs
+    return sorted(refs, key=lambda ref: ref.updated_at < recent)
+
+
+def reach(registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, settings: Settings) -> Source:
+    record = registry.call(
+        "GetMetadata", pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
+    )
+    source = Source(worker_id, record.worker.worker_grpc_endpoint, settings)
+    # The registry is only a directory: the source's own word decides.
+    source.check_identity(identity, rank)
+    return source

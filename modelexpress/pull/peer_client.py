@@ -1,0 +1,125 @@
+"""The reader's side of proto/peer.proto."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from modelexpress import limits, p2p_pb2
+from modelexpress.access.tls import PEER_NAME
+from modelexpress.access.tokens import credentials
+from modelexpress.errors import BusyError, ConnectionLostError, IdentityError, SettingsError, SourceError
+from modelexpress.identity.difference import difference_text
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.weights import Weights
+from modelexpress.pieces.layout import Layout
+from modelexpress.pieces.manifest import Manifest
+from modelexpress.registry.client.trust import require_trusted
+from modelexpress.registry.convert import from_wire
+from modelexpress.registry.rpc import explain, open_channel
+from modelexpress.settings import Address, Settings
+from modelexpress.text import plain
+from modelexpress.threads import DaemonExecutor
+from modelexpress.wire import peer_pb2 as pb
+from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
+
+ANSWER_SECONDS = 2
+_ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.RESOURCE_EXHAUSTED: BusyError}
+
+
+class PeerClient:
+    """Another worker's peer service. No native code is pointed at it before it has granted a lease."""
+
+    def __init__(self, worker_id: str, endpoint: str, settings: Settings, part: int | None = None) -> None:
+        """`part` is the one span of ours that it holds, if it does not hold all."""
+        self.worker_id, self.endpoint, self.part = worker_id, endpoint, part
+        self._request = pb.ShareRequest(worker_id=worker_id)
+        self._settings = settings
+
+    def __str__(self) -> str:
+        return f"source {plain(self.worker_id)}"
+
+    @property
+    def address(self) -> Address:
+        try:
+            return Address.parse(self.endpoint)
+        except SettingsError:
+            raise SourceError(f"its record has no usable endpoint ({self.endpoint[:100]!r})") from None
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[tuple[pb.Grant, Iterator[pb.Availability]]]:
+        """Yields the grant, and a stream of the source's availability, which raises SourceError when the lease ends."""
+        with self._stub() as stub:
+            events = stub.Lease(self._request, metadata=credentials(self._settings))
+            try:
+                try:
+                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
+                except FutureTimeoutError:
+                    raise SourceError("it did not answer (no lease in time)") from None
+                yield first.grant, _availability(events)
+            finally:
+                events.cancel()
+
+    @contextlib.contextmanager
+    def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
+        require_trusted(self.address.host, self._settings)
+        with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
+            yield service(channel)
+
+
+class Source(PeerClient):
+    """A worker that has just said what it holds."""
+
+    def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
+        super().__init__(worker_id, endpoint, settings)
+        with self._stub() as stub:
+            self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, credentials(settings))
+        self.manifest = Manifest.from_wire(self.description.manifest)
+
+    def check_identity(self, identity: SourceIdentity, rank: int) -> None:
+        if (self.description.mx_source_id, self.description.rank) != (identity.mx_source_id, rank):
+            raise SourceError("it holds another shard than its record says")
+        try:
+            theirs = from_wire(p2p_pb2.SourceIdentity.FromString(self.description.identity))
+        except (DecodeError, IdentityError):
+            raise SourceError("it does not state its exact identity, so it is of an older release") from None
+        if theirs != identity:
+            raise SourceError(f"its id is ours, but it differs in {difference_text(identity, theirs)}")
+
+    def check_layout(self, weights: Weights) -> None:
+        if self.manifest.layout_digest != weights.layout.digest:
+            with self._stub() as stub:
+                layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, credentials(self._settings)))
+            raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
+        weights.scalar_writes(self.manifest)
+
+
+def _availability(events: Iterator[pb.LeaseEvent]) -> Iterator[pb.Availability]:
+    with _translated("it went away"):
+        for event in events:
+            if event.revoked:
+                break
+            if event.HasField("availability"):
+                availability = event.availability
+                if not (
+                    availability.reader_index < availability.reader_count <= 1024
+                    and availability.pace >= 0
+                    and len(availability.have) <= limits.PIECES // 8
+                ):
+                    raise SourceError("its availability is malformed")
+                yield availability
+    raise SourceError("it withdrew")
+
+
+@contextlib.contextmanager
+def _translated(what: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        too_large = "larger than max" in (error.details() or "")  # It has the status of a busy source.
+        raise (SourceError if too_large else _ERRORS.get(error.code(), SourceError))(
+            f"{what} ({explain(error)})"
+        ) from None

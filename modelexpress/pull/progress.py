@@ -1,0 +1,128 @@
+"""The pieces of one pull, shared by all the threads that read them."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from modelexpress.errors import SourceError
+from modelexpress.model.weights import Weights
+from modelexpress.pieces.manifest import Manifest
+from modelexpress.serve import metrics
+from modelexpress.swarm.planner import Planner
+from modelexpress.wire import peer_pb2
+
+# For each piece that is in place: its digest, and the worker and transport that it came by.
+Receipts = dict[int, tuple[bytes, str, str]]
+
+# Lanes poll, because nothing signals when a rate limit or a slow upstream's pause expires.
+_RECHECK_SECONDS = 0.05
+
+
+class PullProgress:
+    def __init__(self, weights: Weights, manifest: Manifest, receipts: Receipts) -> None:
+        for piece in [piece for piece, receipt in receipts.items() if receipt[0] != manifest[piece]]:
+            del receipts[piece]
+        self._weights, self._manifest, self._receipts = weights, manifest, receipts
+        self._planner = Planner(manifest.count, sum(1 << piece for piece in receipts))
+        self._lock = threading.Lock()
+        self._work: dict[str, threading.Condition] = {}  # One for each upstream that may take pieces.
+        self._left = threading.Condition(self._lock)
+        self._joined: dict[str, range | None] = {}  # With the pieces of each that holds only a part.
+        self._announce: Callable[[int], None] = lambda have: None
+        self._first_asked_at = 0.0
+        self.seconds = 0.0  # From the first request to the latest verified piece.
+        self.ended = threading.Event()
+        if self._planner.complete:
+            self.ended.set()
+
+    @property
+    def complete(self) -> bool:
+        return self._planner.complete
+
+    @property
+    def fraction(self) -> float:
+        return len(self._receipts) / max(self._manifest.count, 1)
+
+    def is_starved(self) -> bool:
+        with self._lock:
+            return self._planner.starved
+
+    def lacks(self, part: int) -> bool:
+        return self._planner.lacks(self._weights.pieces.parts[part])
+
+    def weakest(self) -> str | None:
+        with self._lock:
+            return self._planner.weakest()
+
+    def trickling(self, patience: float) -> list[str]:
+        with self._lock:
+            return self._planner.trickling(time.monotonic(), patience)
+
+    def holding_up_the_end(self, patience: float) -> list[str]:
+        with self._lock:
+            return self._planner.holding_up_the_end(time.monotonic(), patience)
+
+    def announce_to(self, announce: Callable[[int], None]) -> None:
+        with self._lock:
+            self._announce = announce
+            announce(self._planner.have)
+
+    def join(self, name: str, lanes: int, part: int | None) -> None:
+        with self._lock:
+            self._joined[name] = None if part is None else self._weights.pieces.parts[part]
+            self._planner.add(name, lanes, self._joined[name])
+            if not self.ended.is_set():
+                self._work[name] = threading.Condition(self._lock)
+
+    def hear(self, name: str, availability: peer_pb2.Availability) -> None:
+        has, pace = int.from_bytes(availability.have, "little"), availability.pace / self._weights.pieces.piece_size
+        with self._lock:
+            if name in self._work:
+                self._planner.update(name, has, availability.reader_index, availability.reader_count, pace)
+                self._work[name].notify()
+
+    def next_batch(self, name: str) -> list[int]:
+        """Waits for pieces to read. Empty once this upstream is to read no more."""
+        with self._lock:
+            while work := self._work.get(name):
+                if batch := self._planner.take(name, time.monotonic()):
+                    self._first_asked_at = self._first_asked_at or time.monotonic()
+                    work.notify()  # There may be room for another lane.
+                    return batch
+                if (part := self._joined[name]) and not self._planner.lacks(part):
+                    break
+                work.wait(_RECHECK_SECONDS)
+            return []
+
+    def verify(self, name: str, transport: str, pieces: Sequence[int]) -> None:
+        found = dict(zip(pieces, self._weights.digests(pieces), strict=True))
+        good = [piece for piece in pieces if found[piece] == self._manifest[piece]]
+        metrics.PULLED[transport].inc(sum(self._weights.pieces.size[piece] for piece in good))
+        with self._lock:
+            self._receipts |= {piece: (found[piece], name, transport) for piece in good}
+            self._planner.verified(name, good, now := time.monotonic())
+            self.seconds = now - self._first_asked_at
+            self._announce(self._planner.have)
+            if self._planner.complete:
+                self.ended.set()
+        if bad := sorted(found.keys() - good):
+            metrics.DIGEST_FAILURES.inc(len(bad))
+            raise SourceError(f"piece {bad[0]} failed its digest check, in {self._weights.names_in(bad[0])}")
+
+    def stop(self, name: str) -> None:
+        with self._lock:
+            if work := self._work.pop(name, None):
+                work.notify_all()
+
+    def leave(self, name: str) -> None:
+        """Gives the upstream's unfinished pieces to the others. Its reads must have been fenced."""
+        with self._lock:
+            self._planner.remove(name)
+            del self._joined[name]
+            self._left.notify_all()
+            for work in self._work.values():
+                work.notify()
+
+    def wait_until_fenced(self) -> None:
+        with self._lock:
+            self._left.wait_for(lambda: not self._joined)

@@ -1,0 +1,4 @@
+"""A rollout rank: it learns which slices its engine reads, and pulls only those.
+
+It may use `refit.run` and `pull`.
+"""

@@ -1,0 +1,205 @@
+"""Stand-ins for a checkpoint's tensors, which let an engine's own loading code do the resharding.
+
+Views of a stand-in cost nothing. Any other operation reads the elements that its views have selected: a `Trace`
+notes which those are, and a `Replay` supplies them.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from modelexpress.errors import RefitError
+from modelexpress.refit import boxes
+from modelexpress.refit.boxes import Box
+from modelexpress.refit.run.catalog import Form
+
+_Arguments = tuple[Any, ...]
+Blocks = Mapping[str, list[tuple[Box, torch.Tensor]]]
+
+
+class Deferred(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _reader: "Trace | Replay"
+    _origin: str | None  # None for what a trace has computed from stand-ins.
+    _meta: torch.Tensor
+
+    @staticmethod
+    def __new__(cls, reader: "Trace | Replay", origin: str | None, meta: torch.Tensor) -> "Deferred":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
+        )
+        self._reader, self._origin, self._meta = reader, origin, meta
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Deferred({self._origin}, {list(self.shape)})"
+
+    def tolist(self) -> Any:
+        return self._reader.value(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._reader.value(self).numpy()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: _Arguments = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, role = kwargs or {}, _role(func)
+        if role == "composite":
+            return func.decompose(*args, **kwargs)
+        if role == "view":
+            return args[0]._viewed(func(args[0]._meta, *args[1:], **kwargs))
+        first = next(leaf for leaf in _leaves(args, kwargs) if isinstance(leaf, Deferred))
+        if role == "reshapes in place":
+            raise RefitError(f"the engine reshapes {first._origin} in place, with {func}, which a refit cannot follow")
+        return first._reader.run(func, args, kwargs)
+
+    def _viewed(self, meta: Any) -> Any:
+        if not isinstance(meta, torch.Tensor):
+            return list(map(self._viewed, meta))
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return Deferred(self._reader, self._origin, meta)
+        with torch.inference_mode(self.is_inference()):
+            return Deferred(self._reader, self._origin, meta)
+
+
+@functools.cache
+def _role(func: Any) -> str:
+    """An install makes several calls for each tensor, while the engine is paused."""
+    if torch.Tag.inplace_view in func.tags:
+        return "reshapes in place"
+    if not func.is_view or func is torch.ops.aten.view.dtype:
+        return "reads"
+    # Under inference mode, operations such as reshape arrive before it is decided whether they copy.
+    return "composite" if func._can_decompose() else "view"
+
+
+def _leaves(args: _Arguments, kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    yield from args
+    yield from tree_leaves((args, kwargs))
+
+
+def written(func: Any, args: _Arguments, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that an operation changes."""
+    specs = func._schema.arguments
+    values = {**{spec.name: value for spec, value in zip(specs, args, strict=False)}, **kwargs}
+    changed = [values.get(spec.name) for spec in specs if spec.alias_info and spec.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
+
+
+def origins(args: _Arguments) -> list[str]:
+    """The checkpoint's tensors that an operation reads directly."""
+    return [leaf._origin for leaf in tree_leaves(args) if isinstance(leaf, Deferred) and leaf._origin]
+
+
+def footprint(shape: tuple[int, ...], view: torch.Tensor) -> tuple[Box, tuple[int, ...], int]:
+    return boxes.footprint(shape, view.shape, view.stride(), int(view.storage_offset()))
+
+
+def _stand_ins(reader: "Trace | Replay", forms: Iterable[tuple[str, Form]]) -> list[tuple[str, torch.Tensor]]:
+    return [(name, Deferred(reader, name, torch.empty(f.shape, dtype=f.dtype, device="meta"))) for name, f in forms]
+
+
+class Trace:
+    """Nothing that comes from its tensors is written anywhere, except single numbers, which read as 1."""
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self._forms = forms
+        self._reads: defaultdict[str, list[Box]] = defaultdict(list)
+        self.tensors = _stand_ins(self, forms.items())
+
+    def needs(self) -> dict[str, list[Box]]:
+        return {name: boxes.union(self._reads[name]) for name in self._forms if name in self._reads}
+
+    def _note(self, tensor: Deferred, *, whole: bool = False) -> None:
+        if tensor._origin is not None and tensor.numel():
+            shape = self._forms[tensor._origin].shape
+            self._reads[tensor._origin].append(boxes.whole(shape) if whole else footprint(shape, tensor._meta)[0])
+
+    def value(self, tensor: Deferred) -> torch.Tensor:
+        self._note(tensor)
+        return torch.ones((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        tree_map_only(Deferred, self._note, (args, kwargs))
+        if changed := written(func, args, kwargs):
+            tree_map_only(Deferred, lambda tensor: self._note(tensor, whole=True), changed)
+            return changed[0] if func._schema.returns else None
+        if not any("Tensor" in str(result.type) for result in func._schema.returns):
+            args, kwargs = tree_map_only(Deferred, self.value, (args, kwargs))
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        results = func(*args, **{key: "meta" if key == "device" else value for key, value in kwargs.items()})
+        return tree_map_only(torch.Tensor, lambda meta: Deferred(self, None, meta), results)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._meta if isinstance(tensor, Deferred) else tensor.to("meta")
+
+
+class Replay:
+    """Hands out copies, so nothing that the engine keeps or edits is the memory that the next version lands in."""
+
+    def __init__(self, forms: Mapping[str, Form], blocks: Blocks, is_wanted: Callable[[str], bool]) -> None:
+        self._forms = forms
+        self._blocks: Blocks | None = blocks
+        self._edited: dict[str, torch.Tensor] = {}
+        self.tensors = _stand_ins(self, [(name, form) for name, form in forms.items() if is_wanted(name)])
+
+    def close(self) -> None:
+        self._blocks, self._edited, self.tensors = None, {}, []
+
+    def _fill(self, into: torch.Tensor, name: str, box: Box) -> torch.Tensor:
+        if self._blocks is None:
+            raise RefitError(f"the engine read {name} after the update had ended")
+        parts = [(boxes.overlap(box, held), held, block) for held, block in self._blocks.get(name, ())]
+        found = [(common, held, block) for common, held, block in parts if common is not None]
+        if sum(boxes.volume(common) for common, _, _ in found) != boxes.volume(box):
+            raise RefitError(f"the engine read {name}{boxes.text(box)}, which it did not when the refit was planned")
+        for common, held, block in found:
+            part = block if common == held else block[boxes.within(common, held)]
+            (into if common == box else into[boxes.within(common, box)]).copy_(part)
+        return into
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        return self._fill(torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device="cpu"), name, box)
+
+    def value(self, tensor: Deferred) -> torch.Tensor:
+        name, meta = str(tensor._origin), tensor._meta
+        if not meta.numel():
+            return torch.empty_like(meta, device="cpu")
+        if name in self._edited:
+            return self._edited[name].as_strided(meta.shape, meta.stride(), meta.storage_offset())
+        box, stride, offset = footprint(self._forms[name].shape, meta)
+        return self.read(name, box).as_strided(meta.shape, stride, offset)
+
+    def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        if func is torch.ops.aten.copy_.default and self._copy(*args[:2]):
+            return args[0]
+        changed = written(func, args, kwargs)
+        for name in {str(t._origin) for t in changed if isinstance(t, Deferred) and t.numel()} - self._edited.keys():
+            self._edited[name] = self.read(name, boxes.whole(self._forms[name].shape))
+        args, kwargs = tree_map_only(Deferred, self.value, (args, kwargs))
+        result = func(*args, **kwargs)
+        return changed[0] if changed and func._schema.returns else result
+
+    def _copy(self, into: torch.Tensor, tensor: Deferred) -> bool:
+        """Does the usual copy, of a plain block, with no copy in between."""
+        if isinstance(into, Deferred):
+            return False
+        if into.is_meta or not tensor._meta.numel():
+            return True
+        name = str(tensor._origin)
+        meta, whole = tensor._meta, self._forms[name].shape
+        if meta.shape == into.shape == whole and meta.is_contiguous() and name not in self._edited:
+            self._fill(into, name, boxes.whole(whole))
+            return True
+        box, stride, _ = footprint(whole, meta)
+        shape = boxes.shape_of(box)
+        in_order = torch.empty_strided(tensor.shape, stride, device="meta").is_contiguous()
+        alike = len({tuple(n for n in sizes if n != 1) for sizes in (shape, tensor.shape, into.shape)}) == 1
+        if is_plain := in_order and alike and into.shape == tensor.shape and name not in self._edited:
+            self._fill(into.view(shape), name, box)
+        return is_plain

@@ -1,0 +1,49 @@
+"""What a registry lists, by identity. It needs only upstream's four calls."""
+
+from collections import defaultdict
+from typing import Any
+
+from modelexpress import p2p_pb2 as pb
+from modelexpress.errors import IdentityError
+from modelexpress.identity.difference import difference_text, differences
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.convert import from_wire
+
+# A near miss is looked for on the way to storage, so only among the workers that were heard from last.
+_NEAR_WORKERS, _NEAR_IDENTITIES = 512, 8
+
+
+def listed(registry: Connection, **filters: Any) -> dict[str, list[pb.SourceInstanceRef]]:
+    """By source id."""
+    refs = defaultdict(list)
+    for ref in registry.call("ListSources", pb.ListSourcesRequest(**filters)).instances:
+        refs[ref.mx_source_id].append(ref)
+    return dict(refs)
+
+
+def identity_of(registry: Connection, ref: pb.SourceInstanceRef) -> SourceIdentity | None:
+    """None if the record has gone, or has no identity that we can read."""
+    request = pb.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
+    try:
+        return from_wire(registry.call("GetMetadata", request).identity)
+    except IdentityError:
+        return None
+
+
+def near_miss(registry: Connection, identity: SourceIdentity) -> str:
+    """How the closest identity under which this model is served differs. Empty if there is none."""
+    served = listed(
+        registry, model_name_filter=identity.model_name, status_filter=pb.SOURCE_STATUS_READY, limit=_NEAR_WORKERS
+    )
+    if identity.mx_source_id in served:
+        return ""
+    others = [
+        other
+        for refs in list(served.values())[:_NEAR_IDENTITIES]
+        if (other := identity_of(registry, refs[0])) and other.mx_source_type == identity.mx_source_type
+    ]
+    if not others:
+        return ""
+    nearest = min(others, key=lambda other: (len(differences(identity, other)), other.mx_source_id))
+    return f"this model is served as {nearest.mx_source_id}, which differs in {difference_text(identity, nearest)}"

@@ -1,0 +1,36 @@
+"""What a worker process counts. Every label has a few fixed values."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from modelexpress.serve.metrics_port import join
+from modelexpress.settings import Settings
+from modelexpress.wire.peer_pb2 import Summary
+
+_DEFAULT_PORT = 9402
+_ALL = CollectorRegistry()
+
+LOADS = Counter("mx_loads", "Loads, by origin and by the reason for storage.", ["origin", "reason"], registry=_ALL)
+_LOADED = Counter("mx_loaded_bytes", "Bytes of finished loads.", ["origin"], registry=_ALL)
+_SECONDS = Histogram(
+    "mx_load_seconds", "Whole loads, with waiting.", ["origin"], buckets=[1, 3, 10, 30, 100, 300, 1000], registry=_ALL
+)
+_RATE = Gauge("mx_load_bytes_per_second", "The rate of the last pull or storage read.", ["origin"], registry=_ALL)
+_PULLED = Counter("mx_pulled_bytes", "Verified bytes from peers, as they arrive.", ["transport"], registry=_ALL)
+PULLED = {transport: _PULLED.labels(transport) for transport in ("ipc", "nixl", "tcp")}
+FAILOVERS = Counter("mx_failovers", "Upstreams that failed during a pull.", registry=_ALL)
+DIGEST_FAILURES = Counter("mx_digest_failures", "Pieces that failed their digest check.", registry=_ALL)
+LEASES = Gauge("mx_leases", "Readers that hold a lease now.", registry=_ALL)
+LEASES_GRANTED = Counter("mx_leases_granted", "Leases granted.", registry=_ALL)
+SHARES = Gauge("mx_shares", "Shards on offer.", registry=_ALL)
+
+
+def count_load(summary: Summary, reason: str, seconds: float) -> None:
+    LOADS.labels(summary.origin, reason).inc()
+    _LOADED.labels(summary.origin).inc(summary.bytes)
+    _SECONDS.labels(summary.origin).observe(seconds)
+    _RATE.labels(summary.origin).set(summary.bytes / summary.seconds if summary.seconds else 0)
+
+
+def expose(settings: Settings) -> None:
+    if port := settings.port_for_metrics(_DEFAULT_PORT):
+        join(_ALL, settings.worker_host, port)

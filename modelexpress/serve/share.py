@@ -1,0 +1,219 @@
+"""One shard on offer to other workers."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from modelexpress import p2p_pb2
+from modelexpress.errors import TransportError
+from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.watch import MemoryWatch
+from modelexpress.model.weights import Weights
+from modelexpress.pieces.manifest import Manifest
+from modelexpress.registry import labels
+from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.convert import to_wire
+from modelexpress.serve import metrics
+from modelexpress.serve.heartbeat import Heartbeat
+from modelexpress.serve.leases import Leases
+from modelexpress.serve.service import PeerService
+from modelexpress.settings import Address, Settings
+from modelexpress.transport.choice import one_sided_exporters
+from modelexpress.transport.nixl.agent import Agent
+from modelexpress.transport.nixl.reach import host_label
+from modelexpress.transport.tcp.link import TcpExporter
+from modelexpress.wire import peer_pb2, swarm_pb2
+
+log = logging.getLogger(__name__)
+
+_LONGEST_REASON = 600
+_DRAIN_SECONDS = 3
+
+
+def new_name() -> str:
+    return f"{socket.gethostname()[:40]}-{secrets.token_hex(6)}"
+
+
+@dataclass(frozen=True)
+class Shard:
+    identity: SourceIdentity
+    rank: int
+    weights: Weights
+    manifest: Manifest
+    hints: Mapping[str, str] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)  # More labels for its record.
+    worker_id: str = field(default_factory=new_name)
+
+    def __str__(self) -> str:
+        return f"{self.identity.mx_source_id} rank {self.rank}"
+
+    def membership(self, settings: Settings) -> swarm_pb2.SyncRequest:
+        return swarm_pb2.SyncRequest(
+            mx_source_id=self.identity.mx_source_id,
+            rank=self.rank,
+            manifest_id=self.manifest.id,
+            worker_id=self.worker_id,
+            place={"host": host_label(), **settings.labels},
+            keep_seconds=3 * max(settings.heartbeat_interval_secs, 5),
+        )
+
+
+class Share:
+    """Serves the pieces that it has, and is listed as a source once published.
+
+    It can be withdrawn and offered again, but only ever with the bytes of its manifest.
+    """
+
+    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
+        self.shard = shard
+        self._registry = registry
+        self._settings = settings
+        self._summary = peer_pb2.Summary()
+        self._lock = threading.RLock()
+        self._offer: _Offer | None = _Offer(shard, registry, settings, agent)
+
+    def relay(self) -> tuple[str, Leases]:
+        """For a pull that is under way: our endpoint, and where to announce each verified piece."""
+        offer = self._current()
+        return offer.listen(), offer.leases
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._offer is None
+
+    def publish(self, summary: peer_pb2.Summary) -> None:
+        with self._lock:
+            self._summary = summary
+            self._current().publish(summary, self._give_up)
+
+    def when_withdrawn(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._offer.stack.callback(callback) if self._offer else callback()
+
+    def _give_up(self, tensor: str) -> None:
+        """For good. We let go of the memory too, since whoever moved it wants it back."""
+        with self._lock:
+            if self._offer:
+                log.warning("not sharing %s: the memory of %s was freed or moved", self.shard, tensor)
+                self.withdraw()
+                self.shard.weights.release()
+
+    def _current(self) -> "_Offer":
+        if self._offer is None:
+            raise TransportError("the share was withdrawn")
+        return self._offer
+
+    def withdraw(self) -> None:
+        """Afterwards the weights may change or be freed."""
+        with self._lock:
+            offer, self._offer = self._offer, None
+            if offer:
+                offer.close()
+
+    def offer_if_intact(self, after: str) -> None:
+        """Checks every digest, then stays or goes back on offer, or withdraws."""
+        with self._lock:
+            if changed := self.shard.weights.changed_since(self.shard.manifest):
+                log.warning("not sharing %s: %s changed during %s", self.shard, changed, after)
+                self.withdraw()
+            elif self._offer is None:
+                # Under the old name, a goodbye that reaches the registry late would end the new offer.
+                self.shard = replace(self.shard, worker_id=new_name())
+                self._offer = _Offer(self.shard, self._registry, self._settings)
+                self.publish(self._summary)
+                log.info("sharing %s again after %s", self.shard, after)
+
+
+class _Offer:
+    """Owns the transports, the peer service and the heartbeat, and closes them in the reverse order."""
+
+    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
+        self._shard, self._registry, self._settings = shard, registry, settings
+        self._lock = threading.Lock()
+        self._endpoint = ""
+        self._closed = False
+        self._watch: MemoryWatch | None = None
+        self.leases = Leases(0, settings.max_upload_rate)
+        self._description = peer_pb2.Description(
+            mx_source_id=shard.identity.mx_source_id,
+            rank=shard.rank,
+            manifest=shard.manifest.to_wire(),
+            hints=shard.hints,
+            identity=to_wire(shard.identity).SerializeToString(),
+        )
+        with contextlib.ExitStack() as stack:
+            self._tcp = TcpExporter(shard.weights, settings)
+            exporters = [self._tcp, *one_sided_exporters(shard.weights, settings, agent)]
+            for exporter in exporters:
+                stack.callback(exporter.close)
+            self._service = PeerService(
+                shard.worker_id,
+                self._description,
+                shard.weights.layout,
+                self.leases,
+                exporters,
+                self._is_intact,
+                settings,
+            )
+            stack.callback(self._service.close)
+            stack.callback(self._drain)
+            self.stack = stack.pop_all()
+
+    def listen(self) -> str:
+        """Not done at once, because our address depends on the registry's name resolving."""
+        host = self._registry.worker_host()
+        with self._lock:
+            if self._closed:
+                raise TransportError("the share was withdrawn")
+            if not self._endpoint:
+                self._tcp.listen(host, self._settings.worker_data_port)
+                self._endpoint = str(Address(host, self._service.listen(host)))
+            return self._endpoint
+
+    def _is_intact(self) -> bool:
+        return self._watch is None or self._watch.is_intact()
+
+    def publish(self, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
+        self._watch = self._watch or MemoryWatch(self._shard.weights, on_loss)
+        self._description.summary.CopyFrom(summary)
+        self.leases.set_have((1 << self._shard.manifest.count) - 1)
+        self.stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
+        metrics.SHARES.inc()
+        self.stack.callback(metrics.SHARES.dec)
+
+    def close(self) -> None:
+        self.stack.close()
+        if self._watch:  # Last, so that a thread that is about to free the memory waits for the readers to leave.
+            self._watch.close()
+
+    def _records(self) -> tuple[p2p_pb2.PublishMetadataRequest, swarm_pb2.SyncRequest]:
+        shard, member = self._shard, self._shard.membership(self._settings)
+        member.endpoint, member.state = self.listen(), member.COMPLETE
+        summary = self._description.summary
+        notes = {
+            **shard.notes,
+            labels.MANIFEST: shard.manifest.id,
+            labels.ORIGIN: summary.origin,
+            labels.REASON: summary.reason[:_LONGEST_REASON],
+        }
+        worker = p2p_pb2.WorkerMetadata(
+            worker_rank=shard.rank,
+            status=p2p_pb2.SOURCE_STATUS_READY,
+            updated_at=int(time.time() * 1000),
+            worker_grpc_endpoint=member.endpoint,
+            accelerator=shard.weights.device.type,
+            topology={**member.place, **{name: note for name, note in notes.items() if note}},
+        )
+        identity = to_wire(shard.identity)
+        return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=shard.worker_id), member
+
+    def _drain(self) -> None:
+        with self._lock:
+            self._closed = True
+        if not self.leases.drain(_DRAIN_SECONDS):
+            log.warning("a reader of %s did not leave within %d s and is cut off", self._shard, _DRAIN_SECONDS)

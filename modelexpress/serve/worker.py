@@ -1,0 +1,82 @@
+"""What a worker owns: its registry connection and its shares."""
+
+import contextlib
+import functools
+import multiprocessing.util
+import threading
+from collections.abc import Callable, Iterator
+
+from modelexpress.errors import LoadError, SettingsError
+from modelexpress.registry.client.connection import Connection
+from modelexpress.serve import metrics
+from modelexpress.serve.share import Shard, Share
+from modelexpress.settings import Address, Settings
+from modelexpress.transport.nixl.agent import close_spares, start_spares
+from modelexpress.wire import peer_pb2
+
+# For one attempt. It leaves time for a second, which may reach another registry replica.
+_REGISTRY_SECONDS = 2
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        metrics.expose(settings)
+        if not settings.server_address:
+            raise SettingsError("MX_SERVER_ADDRESS is not set")
+        self.settings = settings
+        self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
+        self.shares: list[Share] = []
+        self.is_closed = False
+        self._interrupts: set[Callable[[], None]] = set()
+        # A signal handler may close us while its thread holds this.
+        self._lock = threading.RLock()
+        start_spares(settings)
+        # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
+        self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise LoadError("this worker has been closed")
+
+    @contextlib.contextmanager
+    def interrupting_on_close(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self.require_open()
+            self._interrupts.add(interrupt)
+        try:
+            yield
+        finally:
+            self._interrupts.discard(interrupt)
+
+    def open(self, shard: Shard) -> Share:
+        return Share(shard, self.registry, self.settings)
+
+    def publish(self, share: Share, summary: peer_pb2.Summary) -> None:
+        with self._lock:
+            if self.is_closed:
+                share.withdraw()
+            self.require_open()
+            self.shares = [*self.shares, share]
+        share.publish(summary)
+        close_spares(self.settings)
+
+    def drop(self, share: Share) -> None:
+        share.withdraw()
+        with self._lock:
+            self.shares = [other for other in self.shares if other is not share]
+
+    def _close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+        for interrupt in list(self._interrupts):
+            interrupt()
+        for share in self.shares:
+            self.drop(share)
+        close_spares(self.settings)
+        self.registry.close()
+
+
+@functools.cache
+def process_worker(settings: Settings) -> Worker:
+    """For an engine. A model and its draft share one, so that a missing registry is waited for once."""
+    return Worker(settings)

@@ -1,0 +1,216 @@
+"""One-sided reads of a source's registered memory."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+
+from modelexpress.errors import ConnectionLostError, SourceError, TransportError
+from modelexpress.model.memory import HostMemory
+from modelexpress.model.weights import Weights
+from modelexpress.settings import Settings
+from modelexpress.text import rate_text
+from modelexpress.transport.delays import LONGEST_GAP, OwnDelays
+from modelexpress.transport.nixl.agent import LANES, Agent, agent_for, backend_name
+from modelexpress.transport.nixl.reach import own_reach
+from modelexpress.wire import peer_pb2
+
+# Sleeping between polls halves throughput, so a read sleeps only once it is clearly slow.
+_SPIN_SECONDS = 0.005
+# An aborted read gets this long to finish, since fencing it interrupts every other link.
+_GRACE_SECONDS = 0.2
+# UCX emulates a read at about 0.3 GB/s, and any NIC with RDMA carries more than this over TCP.
+_CRAWL_BYTES_PER_SECOND = 0.5e9
+
+
+class NixlExporter:
+    def __init__(self, weights: Weights, settings: Settings, shared: Agent | None = None) -> None:
+        self._weights, self._is_own = weights, shared is None
+        self._agent = shared or agent_for(weights, settings, serving=True)
+        if shared:
+            shared.register(weights)
+        with self._agent.calling(TransportError, "cannot describe the NIXL agent"):
+            self._offer = peer_pb2.NixlOffer(
+                backend=backend_name(settings),
+                agent=self._agent.native.getLocalMD(),
+                addresses=weights.spans.address.astype("<u8").tobytes(),
+                devices=_device_indexes(weights),
+                reach=own_reach(settings),
+            )
+
+    def admit(self, grant: peer_pb2.Grant) -> contextlib.AbstractContextManager[object]:
+        grant.nixl.CopyFrom(self._offer)
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        self._agent.close() if self._is_own else self._agent.deregister(self._weights)
+
+
+class NixlReader:
+    """The pulling agent, which all links of one pull share so that the memory is registered once.
+
+    Releasing a read does not stop it, and destroying the agent does. So a fence interrupts every link, and the
+    healthy ones repeat their read on a new agent.
+    """
+
+    def __init__(self, weights: Weights, settings: Settings, delays: OwnDelays) -> None:
+        self.weights, self.settings, self._delays = weights, settings, delays
+        self.moved = 0  # The bytes that all links have read.
+        self.unfinished: set[int] = set()
+        self.fencing = 0
+        self._changed = threading.Condition()
+        self._agent: Agent | None = None
+        self._sources: dict[bytes, bytes] = {}
+        self._users = 0
+        self._closed = False
+
+    @contextlib.contextmanager
+    def using(self, metadata: bytes) -> Iterator[tuple[Agent, bytes]]:
+        """The agent, and its name for the source with this metadata."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.fencing)
+            if self._closed:
+                raise SourceError("the pull has ended")
+            if not self._agent:
+                with self._delays.setting_up():
+                    self._agent = agent_for(self.weights, self.settings, serving=False)
+            agent = self._agent
+            if metadata not in self._sources:
+                with agent.calling(SourceError, "NIXL cannot reach it"):
+                    self._sources[metadata] = agent.native.loadRemoteMD(metadata)
+            source = self._sources[metadata]
+            self._users += 1
+        try:
+            yield agent, source
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def fence(self, agent: Agent | None) -> None:
+        """Returns once no read of `agent` can land."""
+        with self._changed:
+            if agent is not self._agent:
+                return
+            self.fencing += 1
+            self._changed.wait_for(lambda: self._agent is not agent or not self._users)
+            if agent and self._agent is agent:
+                while self.unfinished:
+                    with contextlib.suppress(SourceError), agent.calling(SourceError, "releasing a read"):
+                        agent.native.releaseXferReq(self.unfinished.pop())
+                agent.close()
+                self._agent, self._sources = None, {}
+            self.fencing -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self.fence(self._agent)
+
+
+class NixlLink:
+    transport = "nixl"
+    lanes = LANES  # One reads while the other verifies.
+
+    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer, part: int | None = None) -> None:
+        spans, backend = reader.weights.spans, backend_name(reader.settings)
+        if offer.backend != backend:
+            raise SourceError(
+                f"it uses NIXL's {offer.backend} back end, and this worker {backend}. Set MX_NIXL_BACKEND."
+            )
+        held = slice(None) if part is None else slice(part, part + 1)
+        if len(offer.addresses) != 8 * len(spans.address[held]) or len(offer.devices) != len(spans.devices):
+            raise SourceError("its NIXL offer does not fit its layout")
+        self._reader, self._metadata, self._pieces = reader, offer.agent, reader.weights.pieces
+        self._stop_at = float("inf")
+        self._left_unfinished: set[Agent] = set()
+        self._has_rdma = offer.reach.rdma
+        self._busy_seconds, self._moved_before = 0.0, reader.moved
+        with reader.using(self._metadata):
+            self._local = _descriptors(reader.weights, spans.address.astype(np.uint64), _device_indexes(reader.weights))
+        theirs = np.zeros(len(spans.address), np.uint64)
+        theirs[held] = np.frombuffer(offer.addresses, "<u8")
+        self._remote = _descriptors(reader.weights, theirs, offer.devices)
+
+    def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
+        for region, group in self._pieces.by_region(pieces):
+            memory = self._reader.weights.regions[region]
+            # Without RDMA, a read of host memory is a copy by our own core, and passes through its cache.
+            for batch in memory.steps(group) if isinstance(memory, HostMemory) and not self._has_rdma else [group]:
+                self._check_speed()
+                polled = [0.0]  # Across interruptions, or each fence would give a frozen source a new lease of time.
+                while not self._transfer(region, [self._pieces.fragments(piece) for piece in batch], polled):
+                    pass
+                self._busy_seconds += polled[0] / self.lanes
+                self._reader.moved += sum(self._pieces.size[piece] for piece in batch)
+                yield batch
+
+    def _check_speed(self) -> None:
+        """The bytes of all links count, since a link that only has a small share of a full NIC is not slow."""
+        settings, busy, moved = self._reader.settings, self._busy_seconds, self._reader.moved - self._moved_before
+        if settings.transport == "auto" and busy > settings.stall_timeout:
+            if moved < busy * _CRAWL_BYTES_PER_SECOND:
+                raise SourceError(f"NIXL reads at only {rate_text(moved, busy)}")
+            self._busy_seconds, self._moved_before = 0.0, self._reader.moved
+
+    def _transfer(self, region: int, parts: list[slice], polled: list[float]) -> bool:
+        """False if a fence interrupted it."""
+        if self._stop_at != float("inf"):
+            raise SourceError("reading over NIXL was stopped")
+        with self._reader.using(self._metadata) as (agent, source):
+            api, kind, done = agent.api, agent.memory_kind(self._reader.weights.spans.devices[region]), False
+            try:
+                with agent.calling(ConnectionLostError, "reading over NIXL failed"):
+                    local, remote = (
+                        api.nixlXferDList(kind, np.concatenate([rows[part] for part in parts]))
+                        for rows in (self._local, self._remote)
+                    )
+                    handle = agent.native.createXferReq(api.NIXL_READ, local, remote, source, b"", agent.backends)
+                    self._reader.unfinished.add(handle)
+                    if done := self._complete(agent, handle, polled):
+                        self._reader.unfinished.remove(handle)
+                        agent.native.releaseXferReq(handle)
+            finally:
+                if not done:
+                    self._left_unfinished.add(agent)
+        return done
+
+    def _complete(self, agent: Agent, handle: int, polled: list[float]) -> bool:
+        looked_at, stall = time.monotonic(), self._reader.settings.stall_timeout
+        status = agent.native.postXferReq(handle, b"")
+        while status == agent.api.NIXL_IN_PROG:
+            now = time.monotonic()
+            polled[0] += now - looked_at if now - looked_at < LONGEST_GAP else 0
+            looked_at = now
+            if self._reader.fencing or now > self._stop_at:
+                return False
+            if polled[0] > stall:
+                raise SourceError(f"no data moved over NIXL for {stall:g} s")
+            time.sleep(0.0005) if polled[0] > _SPIN_SECONDS else os.sched_yield()
+            status = agent.native.getXferStatus(handle)
+        if status != agent.api.NIXL_SUCCESS:
+            raise ConnectionLostError(f"reading over NIXL failed: {status}")
+        return True
+
+    def abort(self) -> None:
+        self._stop_at = time.monotonic() + _GRACE_SECONDS
+
+    def close(self) -> None:
+        while self._left_unfinished:
+            self._reader.fence(self._left_unfinished.pop())
+
+
+def _device_indexes(weights: Weights) -> list[int]:
+    return [device.index or 0 for device in weights.spans.devices]
+
+
+def _descriptors(weights: Weights, addresses: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
+    """A row for each fragment: address, length, device."""
+    pieces = weights.pieces
+    device = np.array(indexes, np.uint64)[weights.spans.region[pieces.span]]
+    start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
+    return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)

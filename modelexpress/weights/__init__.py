@@ -1,1 +1,0 @@
-"""Which bytes does a model hold?"""

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from tests.engines.vllm.conftest import checkpoint  # noqa: F401
+
+os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_NCCL_SO_PATH="/none", SGLANG_CPU_OMP_THREADS_BIND="0")
+
+
+@pytest.fixture
+def start(stack):
+    from tests.engines.sglang.ranks import PEERS, Replica
+
+    def start(model, *flags, size=1, peers=True, **options):
+        replica = Replica(model, [*(PEERS if peers else []), *flags], size, **options)
+        stack.callback(replica.kill)
+        return replica.wait()
+
+    return start

@@ -1,0 +1,91 @@
+"""Real vLLM engines behind the checkpoint engine. NeMo-RL is not installed: `connect` and `receive` are stand-ins
+for its worker extension, which passes each batch straight to the live model's `load_weights`."""
+
+import asyncio
+
+import pytest
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from modelexpress.frameworks.nemo_rl_refit import CheckpointEngine
+from tests.support.processes import RemoteError, finish_all
+
+pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
+
+KEYS = {"bucket_size": 1 << 19, "release_after_refit": False}
+
+
+def keep_weights_plain():
+    """As on a GPU. The CPU back end would pack them, and leave nothing for `load_weights` to fill."""
+    import torch
+    from vllm.model_executor.layers import utils
+
+    def plain(layer, remove_weight):
+        layer.cpu_linear = torch.nn.functional.linear
+
+    utils.dispatch_cpu_unquantized_gemm = plain
+
+
+def connect(rank, topology, first=0):
+    rank.engine = CheckpointEngine(**KEYS)
+    rank.engine.init_rollout_process_group(rollout_rank=first + dist.get_rank(), **topology)
+
+
+def receive(rank):
+    async def consume():
+        async for batch in rank.engine.receive_weight_batches():
+            rank.worker.model_runner.model.load_weights(weights=batch)
+
+    asyncio.run(consume())
+
+
+@pytest.mark.parametrize(("kind", "size"), [("dense", 2), ("tied", 1)])
+def test_dummy_weights_are_replaced_and_then_updated(kind, size, checkpoint, registry, start, stack):
+    options = {"before": keep_weights_plain, "tensor_parallel_size": size}
+    replica, policy = start(checkpoint(kind), load_format="dummy", **options), CheckpointEngine(**KEYS)
+    stack.callback(policy.finalize)
+    topology = {"train_world_size": 1, "rollout_world_size": size, "metadata": [policy.prepare()]}
+    policy.init_policy_process_group(worker_rank=0, **topology)
+    replica.run(connect, topology)
+    answers = [replica.answers()]
+    for seed in (1, 2):
+        pulling = [rank.begin("run", receive) for rank in replica.ranks]
+        asyncio.run(policy.send_weights(iter(load_file(checkpoint(kind, seed) / "model.safetensors").items())))
+        finish_all(pulling)
+        answers.append(replica.answers())
+    replica.kill()
+    assert answers[0] != answers[1] != answers[2] == start(checkpoint(kind, 2), load_format="auto", **options).answers()
+
+
+def fail_the_next_install(rank):
+    model = rank.worker.model_runner.model
+
+    def fail(weights):
+        del model.load_weights
+        raise MemoryError("out of memory")
+
+    model.load_weights = fail
+
+
+def test_after_one_rank_fails_to_install_the_other_replica_does_not_generate(checkpoint, registry, start, stack):
+    replicas = [start(checkpoint("dense"), load_format="dummy", before=keep_weights_plain) for _ in range(2)]
+    policy = CheckpointEngine(**KEYS)
+    stack.callback(policy.finalize)
+    topology = {"train_world_size": 1, "rollout_world_size": 2, "metadata": [policy.prepare()]}
+    policy.init_policy_process_group(worker_rank=0, **topology)
+    for number, replica in enumerate(replicas):
+        replica.run(connect, topology, number)
+
+    def refit(seed):
+        pulling = [replica.ranks[0].begin("run", receive) for replica in replicas]
+        asyncio.run(policy.send_weights(iter(load_file(checkpoint("dense", seed) / "model.safetensors").items())))
+        return pulling
+
+    finish_all(refit(1))
+    replicas[1].run(fail_the_next_install)
+    for rank, message in zip(refit(2), ["rank 1 could not install", "out of memory"], strict=True):
+        with pytest.raises(RemoteError, match=message):
+            rank.finish()
+    for replica in replicas:
+        with pytest.raises(RemoteError, match="must not generate until a refit succeeds"):
+            replica.answers()

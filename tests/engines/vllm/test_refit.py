@@ -1,0 +1,341 @@
+"""Updates of real vLLM engines. The reference is always an engine that vLLM has loaded from the checkpoint."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import types
+
+import pytest
+import torch
+
+import modelexpress as mx
+from modelexpress.cli.replica import Replica as Server
+from modelexpress.engines.vllm.refit import driver
+from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
+from tests.engines.vllm.checkpoints import without_weights
+from tests.engines.vllm.loading import listed
+from tests.engines.vllm.ranks import reduce_like_a_server
+from tests.engines.vllm.test_generation import TP2_EP, origins
+from tests.engines.vllm.training import (
+    REFIT,
+    failure_of_prefetch,
+    failure_of_update,
+    prefetch,
+    publish,
+    refit,
+    sabotage,
+    update,
+)
+from tests.refit.parties import TrainerRank
+from tests.support.processes import ROOT, RemoteError
+
+pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
+
+JOIN = {"MX_RUN": "run"}
+DP2_EP = {"data_parallel_size": 2, "enable_expert_parallel": True}
+
+
+@pytest.fixture
+def expected(start):
+    def expected(model, **options):
+        plain = start(model, load_format="auto", **options)
+        answers = plain.answers()
+        plain.kill()
+        return answers
+
+    return expected
+
+
+def addresses(rank):
+    model = rank.worker.get_model()
+    return {name: tensor.data_ptr() for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+
+
+def supply_fp8_kernel():
+    """The CPU build has no kernel that quantises weights."""
+    from vllm import _custom_ops
+
+    def quantise(tensor, scale):
+        return (tensor.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    _custom_ops.scaled_fp8_quant = quantise
+
+
+ONLINE_FP8 = {"quantization": "fp8", "before": supply_fp8_kernel}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "mla", "gpt-oss"]),
+        pytest.param("fp8", {"before": supply_fp8_kernel}, id="fp8"),
+        pytest.param("dense", ONLINE_FP8, id="online-fp8"),
+    ],
+)
+def test_packed_and_derived_tensors_are_redone_and_shared(kind, options, checkpoint, trainers, start, expected):
+    replica = start(checkpoint(kind), **REFIT, **options)
+    first, places, old_id, group = replica.answers(), replica.run(addresses), listed(), trainers(2)
+    publish(group, 1, checkpoint(kind, 2))
+    refit(replica, 1)
+    assert replica.answers() == expected(checkpoint(kind, 2), **options) != first
+    assert replica.run(addresses) == places and not set(old_id) & set(listed())
+
+    joiner = start(checkpoint(kind), env=JOIN, **REFIT, **options)
+    assert origins(joiner) == [["peer"]] and joiner.answers() == replica.answers(), replica.log() + joiner.log()
+    publish(group, 2, checkpoint(kind))
+    for each in (replica, joiner):
+        refit(each, 2)
+        assert each.answers() == first
+
+
+def test_an_engine_with_dummy_weights_and_another_loader(checkpoint, trainers, start, expected):
+    replica = start(checkpoint("tied"), load_format="dummy", **REFIT)
+    publish(trainers(1), 1, checkpoint("tied", 2))
+    replica.run(prefetch, None)
+    replica.run(update, 1)
+    assert replica.answers() == expected(checkpoint("tied", 2))
+
+
+def test_the_example(registry, start, tmp_path):
+    """FSDP2 and real servers. Only the fresh engines are started in our quicker way."""
+    from examples.refit import run
+
+    def fresh_answers(folder, layout):
+        options = DP2_EP if layout == "dp2-ep" else {"tensor_parallel_size": 2, "before": reduce_like_a_server}
+        plain = start(folder, load_format="auto", skip_tokenizer_init=True, **options)
+        answers = plain.answers()[0]
+        plain.kill()
+        return [{f"token_id:{token}": logprob for token, logprob in rivals.items()} for _, rivals in answers]
+
+    assert run.main(tmp_path, registry.address, fresh_answers)
+    assert (tmp_path / "late.log").read_text().count("loaded: origin=peer") == 2
+    pulls = re.findall(r'pulled: .* as_deltas="([^"]+)"', (tmp_path / "dp2-ep.log").read_text())
+    assert len(pulls) == 8 and set(pulls) != {"0 B"}
+
+
+def test_the_old_version_serves_during_a_pull_and_after_it_fails(checkpoint, registry, start, spawn, expected):
+    replica, second = start(checkpoint("moe"), **DP2_EP, **REFIT), spawn(TrainerRank, 1, 2)
+    before = replica.answers()
+    with mx.Trainer("run", 0, 2) as first:
+        publish([first], 0, checkpoint("moe"))
+        second.run(publish_on, 0, checkpoint("moe"))
+        refit(replica, 0)
+        shared = mx_sources("moe")
+
+        publish([first], 1, checkpoint("moe", 2))
+        second.run(publish_on, 1, checkpoint("moe", 2))
+        second.signal(signal.SIGSTOP)
+        replica.run(prefetch, 1)
+        assert replica.answers() == before and replica.run(is_pulling) == [True, True]
+        second.kill()
+        for failure in replica.run(failure_of_update, 1):
+            assert re.search("was not installed, and the weights are unchanged.*trainer rank 1", failure)
+        assert replica.answers() == before and mx_sources("moe") == shared and len(shared) == 2
+
+        spawn(TrainerRank, 1, 2).run(publish_on, 1, checkpoint("moe", 2))
+        refit(replica, 1)
+    assert replica.answers() == expected(checkpoint("moe", 2), **DP2_EP)
+
+
+def is_pulling(rank):
+    return not rank.worker.weight_transfer_engine._follower._last.done()
+
+
+def publish_on(rank, version, folder):
+    publish([rank.trainer], version, folder)
+
+
+def test_when_one_rank_fails_to_install_all_do_and_the_next_update_repairs_it(checkpoint, trainers, start, expected):
+    replica = start(checkpoint("moe"), env={"MX_TRANSFER_TIMEOUT": "10"}, **TP2_EP, **REFIT)
+    group = trainers(2)
+    publish(group, 1, checkpoint("moe", 2))
+    replica.run(prefetch, 1)
+    replica.ranks[1].run(sabotage)
+    assert all(
+        re.search("install of version 1 of run failed.*out of memory", f) for f in replica.run(failure_of_update, 1)
+    )
+    assert not mx_sources("moe")
+    for failure in replica.run(failure_of_a_step):
+        assert "holds a mixture of weights" in failure
+
+    refit(replica, 1)
+    assert replica.answers() == expected(checkpoint("moe", 2), **TP2_EP) and len(mx_sources("moe")) == 2
+
+    replica.ranks[1].signal(signal.SIGSTOP)
+    assert "has died or hangs" in replica.ranks[0].begin("run", failure_of_update, 1).finish(40)
+
+
+def failure_of_a_step(rank):
+    with pytest.raises(mx.RefitError) as caught:
+        rank.worker.execute_model(types.SimpleNamespace(total_num_scheduled_tokens=1))
+    return str(caught.value)
+
+
+def mx_sources(model_name):
+    refs = mx.MxClient().list_sources(None, SOURCE_STATUS_READY).instances
+    return {(ref.mx_source_id, ref.worker_rank) for ref in refs if ref.model_name == model_name}
+
+
+def test_a_version_that_lacks_a_tensor_is_refused(checkpoint, trainers, start):
+    replica = start(checkpoint("moe"), **REFIT)
+    before, group = replica.answers(), trainers(1)
+    replica.run(prefetch, None)
+    for version, (lacking, parameter) in enumerate(
+        [("0.mlp.experts.3.up_proj", "w13_weight"), ("1.self_attn.k_proj", "qkv_proj"), ("1.input_layernorm", "norm")]
+    ):
+        publish(group, version, checkpoint("moe", 2), leave_out=[f"model.layers.{lacking}.weight"])
+        assert re.search(f"unchanged: .* does not fill [^ ]*{parameter}", replica.run(failure_of_update, version)[0])
+        assert replica.answers() == before
+    with pytest.raises(mx.RefitError, match="does not fill"):
+        group[0].wait()
+    replica.run(functools.partial(prefetch, optional="layernorm|w2_weight"), 2)
+    replica.run(update, 2)
+    assert replica.answers() != before and not mx_sources("moe")
+
+    # A layer cannot keep one parameter while it gets another.
+    publish(
+        group, 3, checkpoint("moe"), leave_out=[f"model.layers.0.mlp.experts.{n}.down_proj.weight" for n in range(8)]
+    )
+    replica.run(functools.partial(prefetch, optional="layernorm|w2_weight"), 3)
+    with pytest.raises(mx.RefitError, match="other tensors than the last"):
+        group[0].wait()
+    assert re.search("unchanged: .* does not fill [^ ]*w2_weight", replica.run(failure_of_update, 3)[0])
+
+
+def test_int8_is_refused_on_the_cpu(checkpoint, trainers, start):
+    replica = start(checkpoint("int8"), **REFIT)
+    publish(trainers(1), 1, checkpoint("int8", 2))
+    assert "vLLM cannot reload its CPU kernel" in replica.run(failure_of_prefetch, 1)[0]
+
+
+def test_a_head_that_vllm_has_tied_takes_only_the_embeddings_values(checkpoint, trainers, start, tmp_path):
+    replica, group = start(checkpoint("stored-twice"), **REFIT), trainers(1)
+    before = replica.answers()
+    publish(group, 1, checkpoint("falsely-tied", 2))
+    replica.run(prefetch, 1)
+    assert re.search("unchanged: lm_head.weight and .* differ", replica.run(failure_of_update, 1)[0])
+    with pytest.raises(RemoteError, match=r"lm_head.weight and .* differ"):
+        start(without_weights(checkpoint("stored-twice"), tmp_path), env=JOIN)
+    publish(group, 2, checkpoint("stored-twice", 2))
+    refit(replica, 2)
+    assert replica.answers() != before
+
+
+def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers, start, expected):
+    base = start(checkpoint("moe"), pipeline_parallel_size=2)
+    with pytest.raises(RemoteError, match=r"no replica serves run, and .* lists no trainer"):
+        start(checkpoint("moe"), env={**JOIN, "MX_STALL_TIMEOUT": "1"}, pipeline_parallel_size=2)
+    base.kill()
+    group = trainers(2)
+    publish(group, 3, checkpoint("moe", 2))
+    first = start(checkpoint("moe"), env=JOIN, pipeline_parallel_size=2)
+    assert first.answers() == expected(checkpoint("moe", 2), pipeline_parallel_size=2)
+
+    publish(group, 4, checkpoint("moe"))
+    second = start(checkpoint("moe"), env=JOIN, pipeline_parallel_size=2)
+    assert origins(second) == [["peer"]] * 2 and second.answers() == first.answers()
+    assert second.run(reported_version) == ["3", "3"]
+
+    first.kill()
+    second.kill()
+    with pytest.raises(RemoteError, match=r"nobody can supply version 3 of run.* holds 4"):
+        start(checkpoint("moe"), env={"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "3"}, pipeline_parallel_size=2)
+
+
+def test_a_replica_that_quantises_as_it_loads_joins_from_the_trainer(checkpoint, trainers, start, expected):
+    publish(trainers(2), 1, checkpoint("dense", 2))
+    joiner = start(checkpoint("dense"), env=JOIN, **ONLINE_FP8)
+    assert joiner.answers() == expected(checkpoint("dense", 2), **ONLINE_FP8)
+
+
+def reported_version(rank):
+    return rank.llm.llm_engine.engine_core.engine_core.get_weight_version()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env": JOIN, "load_format": "auto"}, "MX_RUN needs --load-format modelexpress"),
+        ({"env_by_rank": {1: JOIN}, "tensor_parallel_size": 2}, "MX_RUN is '' on this rank"),
+    ],
+)
+def test_the_checkpoint_is_never_served_in_place_of_a_run(options, message, checkpoint, trainers, start):
+    publish(trainers(1), 1, checkpoint("dense", 2))
+    with pytest.raises(RemoteError, match=message):
+        start(checkpoint("dense"), **options)
+
+
+class DyingDriver:
+    """It is killed once the weights have changed, before it can finish the update."""
+
+    def __init__(self, url, version):
+        self.server, self.version = driver._Server(url, "", 60), version
+
+    def install(self):
+        post = self.server.post
+        self.server.post = lambda route, **body: (
+            os.kill(os.getpid(), signal.SIGKILL) if route == "finish_weight_update" else post(route, **body)
+        )
+        self.server.install(self.version, "wait")
+
+
+@pytest.mark.xdist_group("servers")
+def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, spawn, stack, tmp_path):
+    """Over HTTP and vLLM's own executor, where a worker's error must not be left for a later call to find."""
+    from examples.refit import run, train
+
+    flags = [str(checkpoint("moe")), "-tp=2", "--worker-extension-cls=tests.engines.vllm.training.Sabotage", *run.FLAGS]
+    environment = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "MX_STALL_TIMEOUT": "3", "PYTHONPATH": str(ROOT)}
+    server = run.ready(stack.enter_context(contextlib.closing(Server(flags, environment, tmp_path / "log", ""))))
+    (trainer,), before = trainers(1), train.answers(server.url)
+
+    def state():
+        return server.request("/weight_info")["weight_version"], server.request("/is_paused")["is_paused"]
+
+    publish([trainer], 1, checkpoint("moe", 2), leave_out=["model.norm.weight"])
+    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*does not fill model.norm.weight"):
+        mx.update_vllm(trainer, server.url)
+    server.request("/start_weight_update", {})
+    with pytest.raises(mx.ModelExpressError, match="version 9 of run is not available"):
+        server.request("/update_weights", {"update_info": {"version_id": 9}})
+    assert train.answers(server.url) == before and state() == ("default", False)
+
+    publish([trainer], 2, checkpoint("moe"))
+    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*no such route"):
+        mx.update_vllm(trainer, [server.url, f"{server.url}/elsewhere"])
+    server.request("/collective_rpc", {"method": "fail_the_next_install_on_rank_0"})
+    with pytest.raises(mx.RefitError, match=r"install of version 2 of run failed.*out of memory.*stays paused"):
+        mx.update_vllm(trainer, server.url)
+    assert state() == ("incomplete", True)
+    mx.update_vllm(trainer, server.url)
+    assert train.answers(server.url) == before and state() == ("2", False)
+
+    # On a CPU the memory stays, but the engine and its workers go through the same states.
+    server.request("/sleep?level=1", {})
+    publish([trainer], 3, checkpoint("moe", 2))
+    with pytest.raises(mx.RefitError, match="weights are asleep"):
+        mx.update_vllm(trainer, server.url)
+    assert state() == ("2", True)
+    server.request("/wake_up?tags=weights", {})
+    mx.update_vllm(trainer, server.url)
+    assert state() == ("3", True)
+    server.request("/wake_up?tags=kv_cache", {})
+    assert state() == ("3", False) and train.answers(server.url) != before
+
+    publish([trainer], 4, checkpoint("moe"))
+    dying = spawn(DyingDriver, server.url, "4")
+    dying.begin("install").process.join(60)
+    assert dying.process.exitcode == -signal.SIGKILL and state() == ("incomplete", True)
+    trainer.close()
+    publish(restarted := trainers(2), 5, checkpoint("moe"))
+    mx.update_vllm(restarted[0], server.url)
+    assert train.answers(server.url) == before and state() == ("5", False)
+
+    other = {"weights_path": str(checkpoint("moe", 2))}
+    server.request("/collective_rpc", {"method": "reload_weights", "kwargs": other})
+    assert state() == ("default", False)
+    mx.update_vllm(restarted[0], server.url)
+    server.request("/sleep?level=2", {})
+    assert state() == ("incomplete", True)

@@ -1,0 +1,80 @@
+"""Weights and workers that several test files use."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+import modelexpress as mx
+import modelexpress.load.peer
+
+IDENTITY = mx.SourceIdentity(model_name="org/model", revision="r1", dtype="float32")
+
+
+def random_weights(seed, megabytes=6, device="cpu"):
+    """Large, small, odd-sized and empty tensors. Seed 0 gives zeros."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = {
+        "large": megabytes << 19,
+        "odd": (megabytes << 19) - 3,
+        "empty": 0,
+        **{f"small{n}": n for n in range(1, 40)},
+    }
+    return {
+        name: torch.randint(0, 256 if seed else 1, (size,), dtype=torch.uint8, generator=generator).to(device)
+        for name, size in sizes.items()
+    }
+
+
+def same(left, right):
+    return left.keys() == right.keys() and all(torch.equal(left[name].cpu(), right[name].cpu()) for name in left)
+
+
+def fill(weights, seed, megabytes=6):
+    for name, tensor in random_weights(seed, megabytes).items():
+        weights[name].copy_(tensor)
+
+
+class Worker:
+    """A user's process."""
+
+    def __init__(self, megabytes=6, **settings):
+        self.megabytes = megabytes
+        self.weights = random_weights(0, megabytes)
+        self.peer = mx.Peer(mx.Settings(**settings))
+
+    def share(self, seed, identity=IDENTITY):
+        fill(self.weights, seed, self.megabytes)
+        self.peer.share(identity, rank=0, weights=self.weights)
+
+    def load(self, seed=None, storage_seconds=0, busy=True, note=None):
+        """Storage holds the weights of `seed`. Each read of it appends a line to the file `note`."""
+
+        def read_storage():
+            if note:
+                with open(note, "a") as file:
+                    print(os.getpid(), file=file)
+            deadline = time.monotonic() + storage_seconds
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                if busy:
+                    Path(torch.__file__).read_bytes()
+            fill(self.weights, seed, self.megabytes)
+
+        return self.peer.load(IDENTITY, rank=0, weights=self.weights, fallback=None if seed is None else read_storage)
+
+    def run(self, function, *args):
+        """Calls a function of the test's with this worker."""
+        return function(self, *args)
+
+    def holds(self, seed):
+        return same(self.weights, random_weights(seed, self.megabytes))
+
+    def flip_a_bit(self, name="large"):
+        self.weights[name][-1] ^= 1
+
+    def cpu_share_while_idle(self, seconds):
+        before = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - before) / seconds
