@@ -122,8 +122,7 @@ class Exchange:
             older, self._share = self._share, None
             try:
                 if shard and not self._closed.is_set():
-                    self._share = self._worker.open(shard)
-                    self._worker.publish(self._share, peer_pb2.Summary(bytes=shard.weights.pieces.nbytes))
+                    self._share = self._worker.offer(shard, peer_pb2.Summary(bytes=shard.weights.pieces.nbytes))
             finally:
                 if older:
                     self._worker.drop(older)

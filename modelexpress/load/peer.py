@@ -52,11 +52,11 @@ class Peer:
         with self._calls.under_way():
             self._check(identity, rank, weights)
             worker, (state, _) = self._worker or Worker(self._settings), _discover(weights)
-            share = worker.open(Shard(identity, rank, state, state.take_manifest()))
-            for older in worker.shares:
-                if (older.shard.identity, older.shard.rank) == (identity, rank):
-                    worker.drop(older)
-            worker.publish(share, peer_pb2.Summary())
+            shard = Shard(identity, rank, state, state.take_manifest())
+            older = [share for share in worker.shares if (share.shard.identity, share.shard.rank) == (identity, rank)]
+            worker.offer(shard, peer_pb2.Summary())
+            for share in older:
+                worker.drop(share)
 
     def load(
         self, identity: SourceIdentity, rank: int, weights: Model, fallback: Callable[[], object] | None = None
@@ -73,7 +73,7 @@ class Peer:
             target = _InPlace(
                 lambda: self._worker or Worker(self._settings), identity, rank, weights, fallback, self._calls
             )
-            return Load(target).run()
+            return Load(target).finish()
 
     def _withdraw_shares_of(self, weights: Model) -> None:
         if self._worker and self._worker.shares:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
 
 from modelexpress.errors import RegistryError
 from modelexpress.load.activity import work_done
@@ -25,8 +24,11 @@ _BUSY_BYTES = 256 << 10
 
 
 class StorageClaim:
-    def __init__(self, worker: Worker, source_id: str, owner: str) -> None:
-        self.is_waiting = False
+    def __init__(self, worker: Worker, source_id: str, owner: str, is_leader: bool) -> None:
+        """`owner` names the replica. Each of its ranks has one of these, and the leader speaks for them all."""
+        self.is_ours = self.is_waiting = False
+        self._is_leader = is_leader
+        self._renewal = contextlib.ExitStack()
         self._scope = ""
         self._created = time.monotonic()
         self._watch_until = 0.0
@@ -35,9 +37,9 @@ class StorageClaim:
         self._waiting_for = ""
         self._waiting_since: float | None = None
 
-    def follow(self, scope: str, *, is_waiting: bool) -> None:
+    def follow(self, scope: str, answer: str) -> None:
         """Tells every rank what the leader's `wait` has learnt."""
-        self._scope, self.is_waiting = scope, is_waiting
+        self._scope, self.is_ours, self.is_waiting = scope, answer == "ours", answer == "look"
 
     def wait(self, scope: str, *, can_load: bool) -> str:
         """Returns "ours", "look" (for sources again), "alone" (nobody is loading for us) or "overdue"."""
@@ -80,8 +82,7 @@ class StorageClaim:
                 return "look"
             time.sleep(sync_delay(waited / 10))
 
-    @contextlib.contextmanager
-    def renewing(self) -> Iterator[None]:
+    def start_renewing(self) -> None:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""
         done, self._waiting_for = threading.Event(), self._owner
 
@@ -99,15 +100,19 @@ class StorageClaim:
 
         thread = threading.Thread(target=renew, name="mx-claim", daemon=True)
         thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join(self._registry.patience)
+        self._renewal.callback(thread.join, self._registry.patience)
+        self._renewal.callback(done.set)
+
+    def stop_renewing(self) -> None:
+        self._renewal.close()
 
     def release(self, *, abandon: bool = False) -> None:
-        with contextlib.suppress(RegistryError):
-            self._call(ClaimRequest.ABANDON if abandon else ClaimRequest.RELEASE)
+        """Does nothing unless the claim is ours. To `abandon` it sends all waiters to storage at once."""
+        self.stop_renewing()
+        was_ours, self.is_ours = self.is_ours, False
+        if was_ours and self._is_leader:
+            with contextlib.suppress(RegistryError):
+                self._call(ClaimRequest.ABANDON if abandon else ClaimRequest.RELEASE)
 
     def _call(self, action: ClaimRequest.Action.ValueType) -> ClaimResponse:
         request = ClaimRequest(

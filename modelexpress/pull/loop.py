@@ -153,7 +153,7 @@ class Pull:
         """Beside the first reads, since registering memory takes a while."""
         share = None
         try:
-            share = Share(self._shard, self._registry, self._settings)
+            share = Share(self._shard, self._worker)
             endpoint, leases = share.relay()
         except ModelExpressError as error:
             log.debug("pulling without relaying: %s", error)

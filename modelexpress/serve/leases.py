@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from modelexpress.errors import BusyError
@@ -17,6 +17,7 @@ MOST_LEASES = 32
 
 @dataclass(eq=False)
 class Lease:
+    cut_off: Callable[[], object]
     left: bool = False
 
 
@@ -35,8 +36,8 @@ class Leases:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def hold(self) -> Iterator[Lease]:
-        lease = Lease()
+    def hold(self, cut_off: Callable[[], object]) -> Iterator[Lease]:
+        lease = Lease(cut_off)
         with self._changed:
             if self._draining or len(self._leases) >= MOST_LEASES:
                 raise BusyError("it is withdrawing" if self._draining else "it has too many readers")
@@ -82,8 +83,12 @@ class Leases:
         return self._have, self._leases.index(lease), len(self._leases)
 
     def drain(self, deadline: float) -> bool:
-        """Admits nobody new and asks readers to leave. False if one is still here after `deadline` seconds."""
+        """Admits nobody new and asks readers to leave. Returns False if one had to be cut off after `deadline`."""
         with self._changed:
             self._draining = True
             self._changed.notify_all()
-            return self._changed.wait_for(lambda: not self._leases, deadline)
+            self._changed.wait_for(lambda: not self._leases, deadline)
+            remaining = list(self._leases)
+        for lease in remaining:
+            lease.cut_off()
+        return not remaining

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from modelexpress import p2p_pb2
 from modelexpress.errors import TransportError
@@ -16,18 +17,20 @@ from modelexpress.model.watch import MemoryWatch
 from modelexpress.model.weights import Weights
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.registry import labels
-from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve import metrics
 from modelexpress.serve.heartbeat import Heartbeat
 from modelexpress.serve.leases import Leases
-from modelexpress.serve.service import PeerService
-from modelexpress.settings import Address, Settings
+from modelexpress.serve.server import Served
+from modelexpress.settings import Settings
 from modelexpress.transport.choice import one_sided_exporters
 from modelexpress.transport.nixl.agent import Agent
 from modelexpress.transport.nixl.reach import host_label
-from modelexpress.transport.tcp.link import TcpExporter
+from modelexpress.transport.tcp.server import TcpExporter
 from modelexpress.wire import peer_pb2, swarm_pb2
+
+if TYPE_CHECKING:
+    from modelexpress.serve.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -69,18 +72,16 @@ class Share:
     It can be withdrawn and offered again, but only ever with the bytes of its manifest.
     """
 
-    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
+    def __init__(self, shard: Shard, worker: "Worker", agent: Agent | None = None) -> None:
         self.shard = shard
-        self._registry = registry
-        self._settings = settings
+        self._worker = worker
         self._summary = peer_pb2.Summary()
         self._lock = threading.RLock()
-        self._offer: _Offer | None = _Offer(shard, registry, settings, agent)
+        self._offer: _Offer | None = _Offer(shard, worker, agent)
 
     def relay(self) -> tuple[str, Leases]:
-        """For a pull that is under way: our endpoint, and where to announce each verified piece."""
-        offer = self._current()
-        return offer.listen(), offer.leases
+        """For a pull that is under way: returns our endpoint, and where to announce each verified piece."""
+        return self._worker.server.listen(), self._current().leases
 
     @property
     def is_withdrawn(self) -> bool:
@@ -124,19 +125,17 @@ class Share:
             elif self._offer is None:
                 # Under the old name, a goodbye that reaches the registry late would end the new offer.
                 self.shard = replace(self.shard, worker_id=new_name())
-                self._offer = _Offer(self.shard, self._registry, self._settings)
+                self._offer = _Offer(self.shard, self._worker)
                 self.publish(self._summary)
                 log.info("sharing %s again after %s", self.shard, after)
 
 
 class _Offer:
-    """Owns the transports, the peer service and the heartbeat, and closes them in the reverse order."""
+    """Owns a share's exporters, its entry in the server and its heartbeat, and closes them in the reverse order."""
 
-    def __init__(self, shard: Shard, registry: Connection, settings: Settings, agent: Agent | None = None) -> None:
-        self._shard, self._registry, self._settings = shard, registry, settings
-        self._lock = threading.Lock()
-        self._endpoint = ""
-        self._closed = False
+    def __init__(self, shard: Shard, worker: "Worker", agent: Agent | None = None) -> None:
+        self._shard, self._worker = shard, worker
+        server, settings = worker.server, worker.settings
         self._watch: MemoryWatch | None = None
         self.leases = Leases(0, settings.max_upload_rate)
         self._description = peer_pb2.Description(
@@ -147,33 +146,15 @@ class _Offer:
             identity=to_wire(shard.identity).SerializeToString(),
         )
         with contextlib.ExitStack() as stack:
-            self._tcp = TcpExporter(shard.weights, settings)
-            exporters = [self._tcp, *one_sided_exporters(shard.weights, settings, agent)]
+            tcp = TcpExporter(shard.weights, server.tcp)
+            exporters = [tcp, *one_sided_exporters(shard.weights, settings, agent)]
             for exporter in exporters:
                 stack.callback(exporter.close)
-            self._service = PeerService(
-                shard.worker_id,
-                self._description,
-                shard.weights.layout,
-                self.leases,
-                exporters,
-                self._is_intact,
-                settings,
-            )
-            stack.callback(self._service.close)
+            served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact)
+            server.shares[shard.worker_id] = served
+            stack.callback(server.shares.pop, shard.worker_id)
             stack.callback(self._drain)
             self.stack = stack.pop_all()
-
-    def listen(self) -> str:
-        """Not done at once, because our address depends on the registry's name resolving."""
-        host = self._registry.worker_host()
-        with self._lock:
-            if self._closed:
-                raise TransportError("the share was withdrawn")
-            if not self._endpoint:
-                self._tcp.listen(host, self._settings.worker_data_port)
-                self._endpoint = str(Address(host, self._service.listen(host)))
-            return self._endpoint
 
     def _is_intact(self) -> bool:
         return self._watch is None or self._watch.is_intact()
@@ -182,7 +163,8 @@ class _Offer:
         self._watch = self._watch or MemoryWatch(self._shard.weights, on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
-        self.stack.callback(Heartbeat(self._registry, self._records, self._settings.heartbeat_interval_secs).stop)
+        interval = self._worker.settings.heartbeat_interval_secs
+        self.stack.callback(Heartbeat(self._worker.registry, self._records, interval).stop)
         metrics.SHARES.inc()
         self.stack.callback(metrics.SHARES.dec)
 
@@ -192,8 +174,8 @@ class _Offer:
             self._watch.close()
 
     def _records(self) -> tuple[p2p_pb2.PublishMetadataRequest, swarm_pb2.SyncRequest]:
-        shard, member = self._shard, self._shard.membership(self._settings)
-        member.endpoint, member.state = self.listen(), member.COMPLETE
+        shard, member = self._shard, self._shard.membership(self._worker.settings)
+        member.endpoint, member.state = self._worker.server.listen(), member.COMPLETE
         summary = self._description.summary
         notes = {
             **shard.notes,
@@ -213,7 +195,5 @@ class _Offer:
         return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=shard.worker_id), member
 
     def _drain(self) -> None:
-        with self._lock:
-            self._closed = True
         if not self.leases.drain(_DRAIN_SECONDS):
             log.warning("a reader of %s did not leave within %d s and is cut off", self._shard, _DRAIN_SECONDS)

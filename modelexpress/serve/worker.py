@@ -1,4 +1,4 @@
-"""What a worker owns: its registry connection and its shares."""
+"""What a worker owns: its connection to the registry, its server and its shares."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from modelexpress.errors import LoadError, SettingsError
 from modelexpress.registry.client.connection import Connection
 from modelexpress.serve import metrics
+from modelexpress.serve.server import Server
 from modelexpress.serve.share import Shard, Share
 from modelexpress.settings import Address, Settings
 from modelexpress.transport.nixl.agent import close_spares, start_spares
@@ -16,10 +17,12 @@ from modelexpress.wire import peer_pb2
 
 # For one attempt. It leaves time for a second, which may reach another registry replica.
 _REGISTRY_SECONDS = 2
+# A request to a source holds only a worker id.
+_LARGEST_REQUEST = 8 << 10
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, largest_request: int = _LARGEST_REQUEST) -> None:
         metrics.expose(settings)
         if not settings.server_address:
             raise SettingsError("MX_SERVER_ADDRESS is not set")
@@ -31,6 +34,7 @@ class Worker:
         # A signal handler may close us while its thread holds this.
         self._lock = threading.RLock()
         start_spares(settings)
+        self.server = Server(self.registry, settings, largest_request)
         # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
@@ -48,10 +52,13 @@ class Worker:
         finally:
             self._interrupts.discard(interrupt)
 
-    def open(self, shard: Shard) -> Share:
-        return Share(shard, self.registry, self.settings)
+    def offer(self, shard: Shard, summary: peer_pb2.Summary) -> Share:
+        """Shares weights that are all in place. When this returns, others can find them."""
+        self.publish(share := Share(shard, self), summary)
+        return share
 
     def publish(self, share: Share, summary: peer_pb2.Summary) -> None:
+        """Lists a share that has been relaying during a pull, and now has every piece."""
         with self._lock:
             if self.is_closed:
                 share.withdraw()
@@ -73,6 +80,7 @@ class Worker:
         for share in self.shares:
             self.drop(share)
         close_spares(self.settings)
+        self.server.close()
         self.registry.close()
 
 

@@ -17,7 +17,8 @@ from modelexpress.errors import RegistryError, SettingsError, SourceError
 from modelexpress.model.channels import ChannelPool
 from modelexpress.model.weights import Weights
 from modelexpress.pull.peer_client import PeerClient, Source
-from modelexpress.transport.tcp.link import MAGIC, TcpLink
+from modelexpress.transport.tcp.link import TcpLink
+from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2, peer_pb2_grpc, swarm_pb2
 from tests.support.processes import run_command
 from tests.support.servers import Forwarder, certificates

@@ -21,9 +21,11 @@ from modelexpress.model.weights import Weights
 from modelexpress.pieces.layout import LAYOUT_VERSION, Layout
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pull.peer_client import Source, _availability
-from modelexpress.transport.tcp.link import MAGIC, TcpExporter, TcpLink
+from modelexpress.transport.tcp.link import TcpLink
+from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2
 from tests.support.processes import ROOT
+from tests.support.servers import listening_exporter
 from tests.support.workers import random_weights, same
 
 
@@ -104,8 +106,7 @@ def test_fuzzed_availability():
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_fuzzed_tcp_frames_get_whole_pieces_or_nothing(stack):
     tensors, settings = {"w": torch.arange(100, dtype=torch.uint8)}, mx.Settings()
-    exporter = stack.enter_context(contextlib.closing(TcpExporter(Weights(tensors, {}), settings)))
-    exporter.listen("127.0.0.1", 0)
+    exporter = stack.enter_context(contextlib.closing(listening_exporter(Weights(tensors, {}), settings)))
     answered = 0
     for frame in mutations(MAGIC + b"T" * 16 + struct.pack("<III", 2, 0, 0), 400):
         grant, reply = peer_pb2.Grant(), b""
@@ -124,8 +125,7 @@ def test_fuzzed_tcp_frames_get_whole_pieces_or_nothing(stack):
 def test_silent_strangers_do_not_keep_a_reader_out(stack):
     settings, grant, tensors = mx.Settings(stall_timeout=30), peer_pb2.Grant(), random_weights(0)
     served = Weights(random_weights(1), {})
-    exporter = stack.enter_context(contextlib.closing(TcpExporter(served, settings)))
-    exporter.listen("127.0.0.1", 0)
+    exporter = stack.enter_context(contextlib.closing(listening_exporter(served, settings)))
     stack.enter_context(exporter.admit(grant))
     for _ in range(100):
         stack.enter_context(socket.create_connection(("127.0.0.1", grant.tcp.port)))

@@ -14,7 +14,8 @@ from modelexpress.errors import ConnectionLostError
 from modelexpress.load import storage_claim
 from modelexpress.load.activity import work_done
 from modelexpress.transport.nixl.link import NixlLink
-from modelexpress.transport.tcp.link import TcpExporter, TcpLink
+from modelexpress.transport.tcp.link import TcpLink
+from modelexpress.transport.tcp.server import TcpExporter
 from tests.support.chaos import Chaos
 from tests.support.processes import finish_all, wait_until
 from tests.support.workers import IDENTITY, Worker
@@ -99,7 +100,7 @@ def overwrite(worker):
 def jam_the_data_path(worker):
     """It goes on sending heartbeats and granting leases."""
     worker.asked = []
-    TcpExporter._answer = lambda self, sock: (worker.asked.append(1), time.sleep(30))
+    TcpExporter.answer = lambda self, sock: (worker.asked.append(1), time.sleep(30))
 
 
 def times_asked(worker):
@@ -121,7 +122,7 @@ def trickle(worker):
             sock.send(b"\0")
             time.sleep(0.1)
 
-    TcpExporter._answer = answer
+    TcpExporter.answer = answer
 
 
 def test_a_trickling_source_does_not_hold_the_last_piece(registry, fleet):

@@ -13,7 +13,7 @@ CASES = ["MoE weights", "a damaged piece", "a killed reader"]
 # Each is run by every process of the self-test, when it starts.
 FAULTS = {
     "tcp damages": """
-from modelexpress.transport import tcp
+from modelexpress.transport.tcp import link as tcp
 def fill(sock, buffers, stall, fill=tcp.fill):
     last = buffers[-1]
     fill(sock, buffers, stall)
@@ -21,11 +21,11 @@ def fill(sock, buffers, stall, fill=tcp.fill):
 tcp.fill = fill
 """,
     "nixl drops": """
-from modelexpress.transport import nixl
+from modelexpress.transport.nixl import link as nixl
 nixl.NixlLink._transfer = lambda *arguments: True
 """,
     "the digest is blind": """
-from modelexpress.weights import memory
+from modelexpress.model import memory
 memory.HostMemory.digests = lambda self, runs: [bytes(16)] * len(runs)
 """,
 }

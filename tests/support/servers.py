@@ -88,3 +88,14 @@ def certificates(folder, authority, names=("modelexpress-peer", "127.0.0.1"), tr
         leaf.cert_chain_pems[0].write_to_path(folder / "tls.crt")
         leaf.private_key_pem.write_to_path(folder / "tls.key")
     return str(folder)
+
+
+def listening_exporter(weights, settings):
+    """A TCP exporter with a data port of its own, which closes with it."""
+    from modelexpress.transport.tcp.server import TcpExporter, TcpServer
+
+    (server := TcpServer(settings)).listen("127.0.0.1")
+    exporter = TcpExporter(weights, server)
+    close = exporter.close
+    exporter.close = lambda: (close(), server.close())
+    return exporter

@@ -18,9 +18,9 @@ from modelexpress.model.weights import Weights
 from modelexpress.transport.choice import Dialer, one_sided_exporters
 from modelexpress.transport.nixl.agent import without
 from modelexpress.transport.nixl.reach import is_one_sided
-from modelexpress.transport.tcp.link import MAGIC, TcpExporter
+from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2
-from tests.support.servers import certificates
+from tests.support.servers import certificates, listening_exporter
 from tests.support.workers import Worker, random_weights, same
 
 STALL = 0.5
@@ -41,8 +41,7 @@ class Exporting:
     def __init__(self, transport, memory):
         settings = mx.Settings(transport=transport, stall_timeout=STALL)
         self.weights = as_weights(tensors_on(memory, 1), memory)
-        tcp = TcpExporter(self.weights, settings)
-        tcp.listen("127.0.0.1", 0)
+        tcp = listening_exporter(self.weights, settings)
         self.exporters = [tcp, *one_sided_exporters(self.weights, settings)]
         self.leases = contextlib.ExitStack()
 

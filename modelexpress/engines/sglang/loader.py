@@ -29,7 +29,7 @@ class MxModelLoader:
         adapter = SglangAdapter(self.load_config, model, model_config, device_config)
         adapter.install_caches()
         load = Load(adapter)
-        load.run()
+        load.finish()
         if load.share:
             lifecycle.watch(adapter.model, adapter.worker, load.share, install_hooks)
         return adapter.model.eval()

@@ -62,7 +62,7 @@ class MxModelLoader:
         self.cleanup()
         adapter = TrtllmAdapter(self._request, model)
         load = Load(adapter)
-        self.p2p_succeeded = load.start()
+        self.p2p_succeeded = load.is_from_peers
         if self._request.is_qualified:
             self._unfinished = load, adapter
         else:

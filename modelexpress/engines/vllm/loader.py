@@ -40,7 +40,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
         versions = Versions(vllm_config, prefix, adapter) if takes_refits(vllm_config, model_config) else None
         load = Load(adapter)
-        load.run()
+        load.finish()
         if versions:
             versions.note_loaded(load.share)
         model = adapter.finish()

@@ -11,12 +11,10 @@ from modelexpress import limits
 from modelexpress.errors import ModelExpressError
 from modelexpress.refit.trainer.store import TrainerStore
 from modelexpress.refit.trainer.witness import Witness
-from modelexpress.serve.service import Service
+from modelexpress.serve.server import check_call
 from modelexpress.settings import Settings
 from modelexpress.wire import refit_pb2 as pb
-from modelexpress.wire import refit_pb2_grpc
 
-_MOST_CALLS = 10_000  # Rank 0 has one open for each rank that is pulling.
 _FAILURES_KEPT = 64
 
 
@@ -26,14 +24,16 @@ class _Failure(NamedTuple):
     collectors: set[str]
 
 
-class TrainerService(Service):
+class TrainerService:
     def __init__(self, worker_id: str, store: TrainerStore, witness: Witness, settings: Settings) -> None:
-        super().__init__(worker_id, settings, limits.MESSAGE_BYTES, _MOST_CALLS)
+        self._worker_id, self._settings = worker_id, settings
         self._store, self._witness = store, witness
         self._changed = threading.Condition()
         self._pulling: Counter[str] = Counter()  # By version.
         self._failures: deque[_Failure] = deque(maxlen=_FAILURES_KEPT)
-        refit_pb2_grpc.add_TrainerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
+
+    def _check(self, worker_id: str, context: grpc.ServicerContext) -> None:
+        check_call(context, self._settings, is_for_us=worker_id == self._worker_id)
 
     def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
         self._check(request.worker_id, context)

@@ -194,7 +194,7 @@ class TrainerStore:
         weights = Weights({"bundle": buffer}, {})
         bundle.offers.callback(weights.release)
         shard = Shard(self._identity, self._rank, weights, weights.take_manifest())
-        share = Share(shard, self._worker.registry, self._worker.settings, self._agent)
+        share = Share(shard, self._worker, self._agent)
         bundle.offers.callback(share.withdraw)
         endpoint, leases = share.relay()
         leases.set_have((1 << shard.manifest.count) - 1)

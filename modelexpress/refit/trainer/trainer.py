@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 import torch.distributed as dist
 
-from modelexpress import p2p_pb2
+from modelexpress import limits, p2p_pb2
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.identity.source import is_index
 from modelexpress.refit import names
@@ -22,8 +22,9 @@ from modelexpress.registry.convert import to_wire
 from modelexpress.serve.heartbeat import Heartbeat
 from modelexpress.serve.share import new_name
 from modelexpress.serve.worker import Worker
-from modelexpress.settings import Address, Settings
+from modelexpress.settings import Settings
 from modelexpress.text import plain
+from modelexpress.wire.refit_pb2_grpc import add_TrainerServiceServicer_to_server
 from modelexpress.wire.swarm_pb2 import SyncRequest
 
 log = logging.getLogger(__name__)
@@ -49,15 +50,14 @@ class Trainer:
         self._repeats: Counter[str] = Counter()
         self._identity, self._worker_id = names.trainer_identity(self.run, world_size), new_name()
         with contextlib.ExitStack() as stack:
-            worker = Worker(settings)
+            worker = Worker(settings, largest_request=limits.MESSAGE_BYTES)
             stack.callback(worker.close)
             self._run, self._store = Run(self.run, worker), TrainerStore(self._identity, rank, world_size, worker)
             stack.callback(self._store.close)
             self._witness = Witness(rank, world_size)
             service = TrainerService(self._worker_id, self._store, self._witness, settings)
-            stack.callback(service.close)
-            host = worker.registry.worker_host()
-            self._endpoint = str(Address(host, service.listen(host)))
+            add_TrainerServiceServicer_to_server(service, worker.server.grpc)  # type: ignore[arg-type]
+            self._endpoint = worker.server.listen()
             stack.callback(Heartbeat(worker.registry, self._records, settings.heartbeat_interval_secs).stop)
             self._close = multiprocessing.util.Finalize(None, stack.pop_all().close, exitpriority=1)
 

@@ -92,10 +92,8 @@ class Versions:
             adapter, identity = self._adapter, dataclasses.replace(self._identity, revision=publication.revision)
             summary = peer_pb2.Summary(origin="trainer", bytes=weights.pieces.nbytes)
             summary.shard, summary.experts = adapter.describe()
-            share = worker.open(
-                Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints())
-            )
-            worker.publish(share, summary)
+            shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints())
+            share = worker.offer(shard, summary)
             lifecycle.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
             self._share = share
 

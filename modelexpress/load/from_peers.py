@@ -1,0 +1,171 @@
+"""Pulls one rank's shard from peers, or decides that the replica must read storage.
+
+Loaders contain collectives, so the ranks of a replica vote after each step and all take the same path.
+"""
+
+import contextlib
+import time
+
+from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, RegistryError
+from modelexpress.load.outcomes import NeedsStorage, Pulled, Wanted
+from modelexpress.load.storage_claim import StorageClaim
+from modelexpress.load.target import Agreement, Target
+from modelexpress.load.vote import Ballot, Verdict
+from modelexpress.model.weights import Weights
+from modelexpress.pull.find import Finder
+from modelexpress.pull.loop import Pull
+from modelexpress.pull.peer_client import Source
+from modelexpress.pull.progress import Receipts
+from modelexpress.registry.client.catalog import near_miss
+from modelexpress.serve.share import Shard, new_name
+from modelexpress.text import plain
+from modelexpress.transport.nixl.reach import host_label
+
+# A fleet whose members cannot reach each other must not read storage one replica after another.
+_MOST_PULLS = 3
+
+
+def from_peers(target: Target) -> Pulled | NeedsStorage:
+    named: list[Wanted] = []
+    try:
+        Agreement(target).on(lambda: named.append(Wanted(*target.identify())))
+    except LoadError as error:
+        # If only another rank has failed, this one can still share what it reads from storage.
+        return NeedsStorage(named[0] if named else None, _one_line(str(error)), error.kind)
+    return _Attempt(target, named[0]).run()
+
+
+class _Attempt:
+    """Holds what outlives one pull: the model that was built, and the pieces that are already verified."""
+
+    def __init__(self, target: Target, wanted: Wanted) -> None:
+        self._target, self._wanted, self._agree = target, wanted, Agreement(target)
+        worker = wanted.worker
+        self._finder = Finder(worker.registry, wanted.identity, wanted.rank, worker.settings)
+        replica_name = target.vote(Ballot(Verdict.GO, new_name())).text
+        self._claim = StorageClaim(worker, wanted.identity.mx_source_id, replica_name, target.is_leader)
+        self._weights: Weights | None = None
+        self._receipts: Receipts = {}
+        self._pulled: Pulled | None = None  # This rank may finish while another still needs a new source.
+        self._seconds = self._transfer_seconds = 0.0
+        self._refused_at_first = 0
+
+    def run(self) -> Pulled | NeedsStorage:
+        try:
+            try:
+                return self._pull_or_wait()
+            except LoadError as error:
+                reason, kind = str(error), error.kind
+            # This is outside the handler, whose traceback would keep the first model alive beside the second.
+            claim = self._claim if self._claim.is_ours else None
+            if claim:
+                claim.start_renewing()
+            if kind == "no_source" and (miss := self._near_miss()):
+                reason, kind = f"{reason}; {miss}", "near_miss"
+            self._free_the_model()
+            return NeedsStorage(self._wanted, _one_line(reason), kind, claim)
+        except BaseException:
+            self._claim.release()
+            self._free_the_model()
+            raise
+
+    def _pull_or_wait(self) -> Pulled:
+        """Raises LoadError, on every rank at once, when storage is the way."""
+        pulls = 0
+        while True:
+            try:
+                sources = self._agree.on(self._find)
+                self._claim.release()
+                sources = self._agree.on(lambda: self._build_and_compare_layouts(sources))  # noqa: B023
+                pulls += 1
+                pulled = self._agree.on(lambda: self._pull(sources))  # noqa: B023
+                self._agree.on(lambda: self._adopt(pulled))  # noqa: B023
+                return pulled
+            except NoSourceError as error:
+                reason, kind = str(error), error.kind
+            # If we hold the claim, we have searched again since winning it and found nothing.
+            if self._claim.is_ours or pulls == _MOST_PULLS:
+                raise LoadError(reason, kind=kind)
+            self._wait_for_a_source_or_the_claim(reason, kind)
+
+    def _find(self) -> list[Source]:
+        self._wanted.worker.require_open()
+        try:
+            return [] if self._pulled else self._finder.find()
+        except RegistryError as error:
+            if self._claim.is_waiting:  # The wait for the claim decides how long an outage may last.
+                raise NoSourceError(str(error), kind=error.kind) from None
+            raise
+
+    def _build_and_compare_layouts(self, sources: list[Source]) -> list[Source]:
+        if self._pulled:
+            return []
+        self._weights = self._weights or self._target.prepare(sources[0].description.hints)
+        return self._finder.with_same_layout(sources, self._weights)
+
+    def _pull(self, sources: list[Source]) -> Pulled:
+        """Two storage loads may differ in padding, so one pull combines only the sources of one manifest."""
+        wanted, weights, failures = self._wanted, self._weights, self._finder.failures
+        for first in {source.manifest.id: source for source in sources}.values():
+            if self._pulled or not weights:
+                break
+            started, manifest = time.monotonic(), first.manifest
+            shard = Shard(wanted.identity, wanted.rank, weights, manifest, dict(first.description.hints))
+            alike = [source for source in sources if source.manifest.id == manifest.id]
+            pull = Pull(shard, alike, self._receipts, failures, wanted.worker)
+            is_complete, relay = pull.run()
+            self._seconds += time.monotonic() - started
+            self._transfer_seconds += pull.transfer_seconds
+            if is_complete:
+                times = self._seconds, self._transfer_seconds
+                self._pulled = Pulled(wanted, weights, manifest, relay, self._receipts, *times)
+        if not self._pulled:
+            raise self._finder.nothing_left() if failures else NoSourceError("no source sent more pieces")
+        return self._pulled
+
+    def _adopt(self, pulled: Pulled) -> None:
+        self._wanted.worker.require_open()
+        for write in pulled.weights.scalar_writes(pulled.manifest):
+            write()
+        self._target.adopt()
+
+    def _wait_for_a_source_or_the_claim(self, reason: str, kind: str) -> None:
+        """Returns when it is time to search again."""
+        target, claim = self._target, self._claim
+        self._agree.on(lambda: self._stop_if_waiting_is_vain(reason))
+        # A worker that keeps to its own host neither waits for other hosts nor makes them wait.
+        place = f" on {host_label()}" if self._wanted.worker.settings.is_closed else ""
+        scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(self._finder.refused)) + place)
+        answer = self._agree.on_text(
+            lambda: claim.wait(scope, can_load=target.can_read_storage) if target.is_leader else ""
+        )
+        if answer == "overdue":
+            late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
+            raise LoadError(f"{reason}; {late}", kind="timeout")
+        if answer == "alone":
+            raise LoadError(reason, kind=kind)
+        claim.follow(scope, answer)
+
+    def _stop_if_waiting_is_vain(self, reason: str) -> None:
+        """A model that loading reshapes is refused whoever loads it, and its replicas would load one by one."""
+        if refused := self._finder.refused_storage_loads():
+            self._refused_at_first = self._refused_at_first or refused
+            if refused > self._refused_at_first:
+                raise LoadError(reason, kind="layout")
+
+    def _near_miss(self) -> str:
+        with contextlib.suppress(ModelExpressError):
+            return self._target.attempt(lambda: near_miss(self._wanted.worker.registry, self._wanted.identity))
+        return ""
+
+    def _free_the_model(self) -> None:
+        if self._pulled and self._pulled.relay:
+            self._pulled.relay.withdraw()
+        if self._weights:
+            self._weights.release()
+        self._pulled = self._weights = None
+        self._target.discard()
+
+
+def _one_line(text: str) -> str:
+    return plain(" ".join(text.split()))

@@ -1,0 +1,119 @@
+"""A worker's control port and data port. They serve all its shares, and answer the calls of proto/peer.proto."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+import grpc
+
+from modelexpress.access import tokens
+from modelexpress.errors import BusyError, TransportError
+from modelexpress.pieces.layout import Layout
+from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.rpc import add_port, server_options
+from modelexpress.serve.leases import Leases
+from modelexpress.settings import Address, Settings
+from modelexpress.threads import DaemonExecutor
+from modelexpress.transport.contract import Exporter
+from modelexpress.transport.ports import bind_address, first_free
+from modelexpress.transport.tcp.server import TcpServer
+from modelexpress.wire import peer_pb2 as pb
+from modelexpress.wire import peer_pb2_grpc
+
+# Each lease is an open call, and a trainer's rank 0 has another for each rank that is pulling.
+_MOST_CALLS = 20_000
+
+
+class Served(NamedTuple):
+    """What the server needs of one share."""
+
+    description: pb.Description
+    layout: Layout
+    leases: Leases
+    exporters: Sequence[Exporter]
+    is_intact: Callable[[], bool]
+
+
+class Server:
+    def __init__(self, registry: Connection, settings: Settings, largest_request: int) -> None:
+        self.shares: dict[str, Served] = {}  # By worker id.
+        self.tcp = TcpServer(settings)
+        self.grpc = grpc.server(
+            DaemonExecutor(),  # type: ignore[arg-type]
+            options=server_options(largest_request),
+            maximum_concurrent_rpcs=_MOST_CALLS,
+        )
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self.shares, settings), self.grpc)  # type: ignore[arg-type]
+        self._registry, self._settings = registry, settings
+        self._lock = threading.Lock()
+        self._endpoint, self._is_closed = "", False
+
+    def listen(self) -> str:
+        """Returns our endpoint. The ports open only now, because our address needs the registry's name to resolve."""
+        if self._endpoint:
+            return self._endpoint
+        host = self._registry.worker_host()
+        _, address = bind_address(host)
+
+        def bind(port: int) -> int:
+            try:
+                return add_port(self.grpc, Address(address, port), self._settings)
+            except RuntimeError:
+                raise OSError(f"port {port} is in use") from None
+
+        with self._lock:
+            if self._is_closed:
+                raise TransportError("this worker has been closed")
+            if not self._endpoint:
+                self.tcp.listen(host)
+                port = first_free(self._settings.worker_grpc_port, bind)
+                self.grpc.start()
+                self._endpoint = str(Address(host, port))
+            return self._endpoint
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self.grpc.stop(None)
+        self.tcp.close()
+
+
+def check_call(context: grpc.ServicerContext, settings: Settings, *, is_for_us: bool) -> None:
+    if not tokens.is_allowed(settings, context.invocation_metadata()):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
+    if not is_for_us:
+        context.abort(grpc.StatusCode.NOT_FOUND, "it has withdrawn, or another worker now has its port")
+
+
+class _PeerService:
+    def __init__(self, shares: dict[str, Served], settings: Settings) -> None:
+        self._shares, self._settings = shares, settings
+
+    def _share(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Served:
+        share = self._shares.get(request.worker_id)
+        check_call(context, self._settings, is_for_us=share is not None)
+        return cast(Served, share)
+
+    def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
+        return self._share(request, context).description
+
+    def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
+        return self._share(request, context).layout.to_wire()
+
+    def Lease(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Iterator[pb.LeaseEvent]:
+        share = self._share(request, context)
+        if not share.is_intact():
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its weights were freed or moved")
+        with contextlib.ExitStack() as stack:
+            try:
+                lease = stack.enter_context(share.leases.hold(cut_off=context.cancel))
+            except BusyError as error:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+            if not context.add_callback(lambda: share.leases.leave(lease)):
+                return
+            grant = pb.Grant()
+            for exporter in share.exporters:
+                stack.enter_context(exporter.admit(grant))
+            yield pb.LeaseEvent(grant=grant)
+            yield from share.leases.events(lease)
