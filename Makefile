@@ -7,7 +7,7 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo demo-refit test test-quick test-official test-sglang test-gpu bench-gpu gpu-wheels lint proto bench clean
+.PHONY: setup demo demo-refit test test-quick test-vllm test-sglang test-all test-gpu bench-gpu gpu-wheels lint proto bench clean
 
 setup: .venv/.ready
 
@@ -17,23 +17,30 @@ demo: $(DEMO_ENV)/.ready
 demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
-# The example needs most of the memory, and a cold compile both cores, so they run alone.
-ALONE := test_the_example or test_a_second_replica_compiles_nothing
-test: test-quick test-official
-	.venv/bin/pytest -n 2 --dist loadgroup tests/engines/vllm tests/test_install.py -k "not ($(ALONE))"
-	.venv/bin/pytest tests/engines/vllm -k "$(ALONE)"
+NO_ENGINE := --ignore tests/engines/vllm --ignore tests/test_install.py
+PEER_LOADS := tests/engines/vllm/test_generation.py
 
 # Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
-	.venv/bin/pytest -n 4 --ignore tests/engines/vllm --ignore tests/test_install.py
+	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE) -m "not slow"
 
-test-official: .build/official/.ready .build/tools/.ready
-	.build/official/bin/pytest tests/engines/vllm -m "not generates"
+test: setup .build/upstream/.ready .build/tools/.ready
+	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE)
+	.venv/bin/pytest $(PEER_LOADS)
 
-# On the last 0.5 release too, less the two slowest tests, and DP attention, which it serves only with pinned memory.
+# The rest of vLLM's tests, and then those that do not generate on vLLM's own newest wheel.
+test-vllm: setup .build/official/.ready .build/tools/.ready
+	.venv/bin/pytest -n 2 --dist loadgroup tests/engines/vllm tests/test_install.py --ignore $(PEER_LOADS) -m "not sweep"
+	.build/official/bin/pytest -n 2 tests/engines/vllm -m "not generates and not sweep"
+
 test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest tests/engines/sglang
-	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
+
+# SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
+test-all: test test-vllm test-sglang
+	.venv/bin/pytest tests/engines/vllm -m sweep
+	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang \
+		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
 
 lint: setup .build/protoc/.ready
 	.venv/bin/ruff check .

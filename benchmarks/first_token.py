@@ -15,6 +15,8 @@ from tests.engines.vllm.ranks import Replica
 from tests.support.processes import RegistryProcess, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A cold compile takes many minutes on a slow host.
+_LONGEST_START = 3600
 
 
 class Timed(Compiling):
@@ -44,11 +46,11 @@ def run():
             quiet = {"VLLM_LOGGING_LEVEL": "ERROR"}
             replica = Replica(Timed, model, env=host(place, **settings, **quiet), **options)
             stack.callback(replica.kill)
-            return replica, *replica.result()[0]
+            return replica, *replica.ranks[0].begin("result").finish(_LONGEST_START)
 
         start("first", "0", enforce_eager=True, load_format="auto")[0].kill()  # Fills the page cache for all alike.
         source, storage, token = start("source", "1")
-        wait_until(lambda: any("caches shared" in line for line in source.log()[0]))
+        wait_until(lambda: any("caches shared" in line for line in source.log()[0]), _LONGEST_START)
         times = {}
         for name, caches, options in [("weights", "0", {}), ("both", "1", {}), ("eager", "0", {"enforce_eager": True})]:
             replica, times[name], answer = start(name, caches, **options)

@@ -133,6 +133,14 @@ def trainers(registry, stack):
     )
 
 
+@pytest.fixture
+def rollout(registry, stack):
+    """A rollout rank with no engine, in this process."""
+    from tests.refit.parties import Rollout
+
+    return lambda *args, **options: stack.enter_context(contextlib.closing(Rollout(*args, **options)))
+
+
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch, request):
     if not any(map(request.node.get_closest_marker, [*ENGINES, "install"])):

@@ -27,7 +27,7 @@ from modelexpress.wire import peer_pb2 as pb
 from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
 
 ANSWER_SECONDS = 2
-_ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.RESOURCE_EXHAUSTED: BusyError}
+_ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.ABORTED: BusyError}
 
 
 class PeerClient:
@@ -119,7 +119,4 @@ def _translated(what: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        too_large = "larger than max" in (error.details() or "")  # It has the status of a busy source.
-        raise (SourceError if too_large else _ERRORS.get(error.code(), SourceError))(
-            f"{what} ({explain(error)})"
-        ) from None
+        raise _ERRORS.get(error.code(), SourceError)(f"{what} ({explain(error)})") from None

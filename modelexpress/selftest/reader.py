@@ -21,6 +21,7 @@ from modelexpress.pull.progress import PullProgress
 from modelexpress.selftest import model, sockets
 from modelexpress.selftest.children import CheckError
 from modelexpress.selftest.source import RAW_BYTES
+from modelexpress.serve import metrics
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 from modelexpress.transport import choice
@@ -76,10 +77,11 @@ class ReaderProcess:
         return self._log.buffer[-1].getMessage() if self._log.buffer else ""
 
     def refuse_damage(self, settings: Settings) -> None:
+        before = _digest_failures()
         try:
             self._load(settings)
-        except LoadError as error:
-            if "failed its digest check" not in str(error):
+        except LoadError:
+            if _digest_failures() == before:
                 raise
         else:
             raise CheckError("a damaged piece was accepted")
@@ -115,3 +117,7 @@ class ReaderProcess:
                 return time.monotonic() - started
 
             return weights.pieces.nbytes / min(timed() for _ in range(_RAW_TRIES))
+
+
+def _digest_failures() -> float:
+    return next(iter(metrics.DIGEST_FAILURES.collect())).samples[0].value

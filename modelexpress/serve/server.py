@@ -109,7 +109,7 @@ class _PeerService:
             try:
                 lease = stack.enter_context(share.leases.hold(cut_off=context.cancel))
             except BusyError as error:
-                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+                context.abort(grpc.StatusCode.ABORTED, str(error))
             if not context.add_callback(lambda: share.leases.leave(lease)):
                 return
             grant = pb.Grant()

@@ -55,6 +55,7 @@ def test_tls_that_asks_callers_for_nothing_is_no_credential(tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["auto", "nixl"])
+@pytest.mark.slow
 def test_a_closed_worker_serves_only_its_own_host(network, on_the_hub, spawn, transport):
     on_the_hub(MX_TRUSTED_NETWORK="true")
     here, there = network.host(), network.host()
@@ -70,6 +71,7 @@ def test_a_closed_worker_serves_only_its_own_host(network, on_the_hub, spawn, tr
     ("settings", "reason"),
     [({}, HOW_TO), ({"auth_token": "secret"}, "the registry demands no token"), ({"trusted_network": True}, "")],
 )
+@pytest.mark.slow
 def test_a_source_that_anyone_could_have_listed_supplies_only_a_trusted_network(
     network, on_the_hub, spawn, settings, reason
 ):
@@ -81,6 +83,7 @@ def test_a_source_that_anyone_could_have_listed_supplies_only_a_trusted_network(
 
 
 @pytest.mark.parametrize("credential", ["token", "mutual TLS"])
+@pytest.mark.slow
 def test_a_credential_opens_the_way_and_a_stranger_gets_and_gives_nothing(
     network, on_the_hub, spawn, tmp_path, credential
 ):

@@ -20,7 +20,7 @@ from modelexpress.errors import CacheError
 from modelexpress.identity.source import Framework
 from modelexpress.pull.progress import PullProgress
 from modelexpress.wire.artifacts_pb2 import CacheIndex
-from tests.support.processes import finish_all, run_command, wait_until
+from tests.support.processes import ROOT, finish_all, run_command, wait_until
 
 pytestmark = pytest.mark.compile_cache
 
@@ -170,6 +170,7 @@ def look_again(rank):
     rank.caches._exchanges[1]._refresh()
 
 
+@pytest.mark.slow
 def test_a_rank_that_started_without_its_registry_shares_later(start_registry, spawn, tmp_path):
     env = {"MX_AUTH_TOKEN": "t"}
     (first := start_registry(env=env)).kill()
@@ -205,6 +206,7 @@ def compile_with_triton(rank):
     return hits
 
 
+@pytest.mark.slow
 def test_triton_uses_a_cache_from_another_root(registry, spawn, tmp_path):
     first, second = spawn(Rank, tmp_path / "sôurce"), spawn(Rank, tmp_path / "target")
     first.install()
@@ -480,3 +482,10 @@ def record_upstreams(rank):
 
 def upstreams(rank):
     return rank.upstreams
+
+
+def test_an_archive_of_format_1_installs(tmp_path):
+    """The release that introduced the format wrote this file."""
+    caches = archive.unpack(memoryview((ROOT / "tests/data/cache-archive-v1").read_bytes()))
+    install.install(caches, {kind_named("triton"): tmp_path})
+    assert files_in(tmp_path) == {"KERNEL/add.cubin": "cubin\n", "KERNEL/__grp__add.json": "{}\n"}

@@ -70,6 +70,7 @@ def test_sources_shows_replicas_missing_ranks_and_why_storage_was_read(registry,
     assert "lists no such source" in command("sources", "another")
 
 
+@pytest.mark.slow
 def test_watch_shows_a_pull_advance_and_outlives_the_registry(registry, spawn, stack):
     source, target = (spawn(Worker, 16, transport="tcp", max_upload_rate="4MB/s") for _ in range(2))
     finish_all([source.begin("share", 1), target])
@@ -190,6 +191,7 @@ def diagnose(env):
     return found["ready"], {check["name"]: (check["status"], check["detail"]) for check in found["checks"]}
 
 
+@pytest.mark.slow
 def test_doctor_on_a_ready_host(start_registry, tmp_path):
     env = {"MX_AUTH_TOKEN": "hunter2", "MX_TLS_DIR": certificates(tmp_path, trustme.CA()), "MX_TLS_MUTUAL": "1"}
     ready, checks = diagnose({**env, "MX_SERVER_ADDRESS": start_registry(env=env).address, "MX_TRANSPROT": "tcp"})

@@ -218,6 +218,7 @@ def test_a_policy_rank_that_fails_finishes_its_stream_and_stays_in_step(job):
     running.installs(small(2))
 
 
+@pytest.mark.slow
 def test_finalize_frees_memory_threads_and_sockets(job):
     def in_use():
         gc.collect()

@@ -110,6 +110,7 @@ def named(folder):
     keep_time=st.booleans(),
     edited_after_placing=st.booleans(),
 )
+@pytest.mark.slow
 def test_no_pair_that_differs_shares_a_revision(origin, placings, row, keep_time, edited_after_placing):
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)

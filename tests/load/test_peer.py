@@ -66,6 +66,7 @@ def test_only_the_same_id_and_rank_match(registry, new_peer):
             new_peer().load(identity, rank=rank, weights=weights)
 
 
+@pytest.mark.slow
 def test_a_transformers_model_from_a_folder_fills_one_built_from_its_config(registry, new_peer, tmp_path):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -98,6 +99,7 @@ def test_without_a_registry_setting(new_peer):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "frozen"])
+@pytest.mark.slow
 def test_an_unreachable_registry_delays_a_start_by_at_most_5_seconds(registry, new_peer, fate):
     registry.signal(fate)
     peer, started = new_peer(transport="tcp"), time.monotonic()
@@ -107,6 +109,7 @@ def test_an_unreachable_registry_delays_a_start_by_at_most_5_seconds(registry, n
     assert time.monotonic() - started <= 5
 
 
+@pytest.mark.slow
 def test_a_source_appears_in_a_late_registry_and_again_after_it_restarts(registry, start_registry, new_peer):
     registry.kill()
     new_peer(heartbeat_interval_secs=0.1).share(IDENTITY, rank=0, weights=random_weights(1))
@@ -129,6 +132,7 @@ def test_heartbeats_keep_a_source_listed_and_a_killed_one_expires(start_registry
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.slow
 def test_a_source_that_is_listed_but_silent_is_passed_over(registry, spawn, fate):
     silent, target = spawn(Worker), spawn(Worker)
     silent.share(1)
@@ -165,6 +169,7 @@ def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer):
     assert not closer.is_alive()
 
 
+@pytest.mark.slow
 def test_a_reader_that_never_leaves_does_not_hold_up_an_exit(registry, spawn):
     source = spawn(Worker, transport="tcp")
     source.share(1)

@@ -155,6 +155,7 @@ class Counting:
 
 
 @pytest.mark.parametrize(("transport", "launches", "waits"), [("tcp", 4, 2), ("nixl", 3, 1), ("auto", 4, 2)])
+@pytest.mark.slow
 def test_launches_and_waits_grow_with_batches_and_not_with_tensors(registry, spawn, transport, launches, waits):
     """A batch takes an upload of its table, two kernels and a wait, and one more of each if we copy it ourselves."""
     for tensors, batches in [(4, [8, 2]), (64, [8])]:
@@ -242,6 +243,7 @@ def crawl(worker):
     watch_the_log(worker)
 
 
+@pytest.mark.slow
 def test_when_nixl_crawls_the_same_source_is_read_over_tcp_and_the_log_says_so_once(registry, spawn):
     source, target = spawn(Worker, 200), spawn(Worker, 200, stall_timeout=0.3)
     source.share(1)
@@ -257,6 +259,7 @@ def set_up_slowly(worker, holds_the_gil):
 
 
 @pytest.mark.parametrize("holds_the_gil", [False, True])
+@pytest.mark.slow
 def test_our_own_set_up_is_not_counted_against_a_source(registry, spawn, holds_the_gil):
     source, target = spawn(Worker), spawn(Worker, stall_timeout=0.3)
     source.share(1)

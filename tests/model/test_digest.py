@@ -46,10 +46,12 @@ def device(request, spawn):
     return spawn(Digesting, request.param, env=INTERPRETED if request.param == "cpu" else {})
 
 
+@pytest.mark.slow
 def test_the_kernel_equals_xxhash_at_every_edge(device):
     assert device.differing([[(length % 8, length)] for length in EDGES]) == []
 
 
+@pytest.mark.slow
 def test_the_kernel_equals_xxhash_for_random_fragment_lists(device):
     chance = random.Random(2)
 
@@ -88,6 +90,7 @@ class Compiling:
 @pytest.mark.parametrize(
     "target", [("cuda", 80, 32), ("cuda", 90, 32), ("cuda", 100, 32), ("hip", "gfx942", 64)], ids=str
 )
+@pytest.mark.slow
 def test_the_kernels_compile(spawn, tmp_path, target):
     assert min(spawn(Compiling, env={"TRITON_CACHE_DIR": str(tmp_path)}).binary_sizes(*target)) > 1000
 

@@ -60,6 +60,7 @@ def test_targets_relay_so_that_the_source_sends_about_one_copy(registry, fleet, 
 
 
 @each_transport
+@pytest.mark.slow
 def test_sources_are_read_at_once_each_within_its_cap(registry, fleet, transport):
     (fast,), (slow,) = (fleet(1, share=True, transport=transport, max_upload_rate=f"{n}MB/s") for n in (24, 6))
     (report,) = load_all(fleet(1, transport=transport))
@@ -71,6 +72,7 @@ def test_sources_are_read_at_once_each_within_its_cap(registry, fleet, transport
     ("transport", "fate"),
     [("tcp", signal.SIGKILL), ("nixl", signal.SIGKILL), ("tcp", signal.SIGSTOP), ("nixl over tcp", signal.SIGSTOP)],
 )
+@pytest.mark.slow
 def test_a_failed_sources_pieces_are_kept_and_its_late_bytes_change_nothing(
     registry, fleet, monkeypatch, transport, fate
 ):
@@ -153,6 +155,7 @@ def test_one_dropped_connection_does_not_cost_the_only_source(registry, fleet, t
 
 
 @each_transport
+@pytest.mark.slow
 def test_when_the_only_source_dies_one_target_reads_storage_and_the_rest_finish_from_it(registry, fleet, transport):
     (source,), targets = (
         fleet(1, share=True, transport=transport, max_upload_rate="6MB/s"),
@@ -183,6 +186,7 @@ def test_a_cold_fleet_reads_storage_once_even_if_the_registry_restarts(registry,
     assert len(note.read_text().split()) == 1 and all(worker.holds(1) for worker in workers)
 
 
+@pytest.mark.slow
 def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not_while_it_works(
     start_registry, fleet, tmp_path
 ):
@@ -257,6 +261,7 @@ def test_peers_load_through_a_registry_with_only_upstreams_four_calls(four_call_
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
+@pytest.mark.slow
 def test_random_faults(transport):
     with Chaos(transport, seed=7) as chaos:
         chaos.run(faults=8)

@@ -45,6 +45,7 @@ def index(box):
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), forms=st.lists(st.tuples(SHAPES, DTYPES), max_size=4), world_size=st.integers(1, 3))
+@pytest.mark.slow
 def test_random_layouts_with_uneven_and_empty_shards(data, forms, world_size, registry):
     forms = {f"t{n}": form for n, form in enumerate([((5, 3), torch.float32), *forms])}
     ranks = st.integers(0, world_size - 1)
@@ -196,6 +197,7 @@ class MeshRank:
         self.trainer.publish(3, {"drifted": DTensor.from_local(local, self.mesh, [Replicate(), Shard(0)])})
 
 
+@pytest.mark.slow
 def test_dtensors_on_a_mesh_of_two_dimensions(rollout, spawn, tmp_path):
     finish_all(ranks := [spawn(MeshRank, rank, tmp_path).begin("publish") for rank in range(4)])
     reader = rollout(lambda name, tensor: tensor)

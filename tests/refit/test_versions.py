@@ -29,6 +29,7 @@ def pool():
 
 
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
+@pytest.mark.slow
 def test_a_rank_pulls_its_own_slices_and_a_b_a_gives_a(transport, registry, spawn):
     group = [spawn(TrainerRank, rank, 3, transport=transport) for rank in range(3)]
     reader = spawn(Rollout, settings={"transport": transport}, tp=(1, 2), ep=(1, 4))
@@ -234,6 +235,7 @@ def die_halfway(rank):
     rank.trainer.publish(2, weights())
 
 
+@pytest.mark.slow
 def test_a_trainer_rank_killed_while_publishing(rollout, spawn):
     group, reader = [spawn(TrainerRank, rank, 2, **QUICK) for rank in range(2)], rollout(settings=QUICK)
     finish_all([rank.begin("publish", 1, 1) for rank in group])
@@ -251,6 +253,7 @@ def test_a_trainer_rank_killed_while_publishing(rollout, spawn):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_trainer_rank_lost_during_the_pull(fate, rollout, spawn, pool):
     group = [spawn(TrainerRank, 0, 2), spawn(TrainerRank, 1, 2, max_upload_rate="2MB/s", transport="tcp")]
     finish_all([rank.begin("publish", 1, 1) for rank in group])
@@ -289,6 +292,7 @@ def test_the_trainer_hears_of_a_reader_that_fails_or_dies(trainers, rollout, spa
         trainer.wait()
 
 
+@pytest.mark.slow
 def test_a_delta_on_fused_experts_and_a_full_sync_after_a_lost_one(trainers, rollout):
     group, steady, gappy = trainers(2), rollout(ep=(1, 2), tp=(0, 2)), rollout(ep=(1, 2), tp=(0, 2))
     as_deltas = {steady: [], gappy: []}
@@ -339,6 +343,7 @@ def resources(party):
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), len(maps.readlines())
 
 
+@pytest.mark.slow
 def test_100_versions_leave_no_sockets_threads_or_mappings(registry, spawn):
     trainer, reader = spawn(TrainerRank, 0, 1), spawn(Rollout, keep_experts)
     for version in range(1, 101):

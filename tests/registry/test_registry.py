@@ -25,6 +25,7 @@ def run_script(address, package=None):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_one_script_works_alike_with_upstreams_client_and_ours(start_registry):
     theirs, ours = run_script(start_registry().address, UPSTREAM), run_script(start_registry().address)
     assert theirs.pop("package").startswith(str(UPSTREAM)), "run `make test`, which installs upstream"

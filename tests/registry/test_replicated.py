@@ -56,6 +56,7 @@ def test_a_source_published_through_one_replica_is_pulled_through_another(valkey
 
 
 @pytest.mark.parametrize("fault", ["kill a replica", "restart the store", "flush the store"])
+@pytest.mark.slow
 def test_a_fault_during_a_fleet_start_loses_no_load(replicas, valkey, spawn, tmp_path, fault):
     """It strikes while one worker reads storage and two wait, and again while those pull and a fourth starts."""
     note = tmp_path / "storage loads"
@@ -86,6 +87,7 @@ def test_a_fault_during_a_fleet_start_loses_no_load(replicas, valkey, spawn, tmp
     wait_until(lambda: ready(replicas[1].address) == 4)
 
 
+@pytest.mark.slow
 def test_waiters_sit_out_a_store_that_takes_long_to_return(replicas, valkey, spawn, tmp_path):
     note, (owner, waiter) = tmp_path / "storage loads", workers(spawn, 2)
     owner.begin("load", 1, storage_seconds=6, note=note)
@@ -98,6 +100,7 @@ def test_waiters_sit_out_a_store_that_takes_long_to_return(replicas, valkey, spa
     assert waiter.finish().origin == "peer"
 
 
+@pytest.mark.slow
 def test_sources_return_unaided_within_15_seconds_of_a_flush(valkey, start_registry, new_peer):
     registry = start_registry(store=valkey.url)
     new_peer(server_address=registry.address, transport="tcp").share(IDENTITY, rank=0, weights=random_weights(1))
@@ -106,6 +109,7 @@ def test_sources_return_unaided_within_15_seconds_of_a_flush(valkey, start_regis
     wait_until(lambda: ready(registry.address), timeout=15)
 
 
+@pytest.mark.slow
 def test_a_claim_passes_to_exactly_one_waiter_across_replicas(replicas, spawn, tmp_path):
     note = tmp_path / "storage loads"
     owner, *waiters = [w for r in replicas for w in workers(spawn, 2, server_address=r.address)]
@@ -118,6 +122,7 @@ def test_a_claim_passes_to_exactly_one_waiter_across_replicas(replicas, spawn, t
 
 
 @pytest.mark.parametrize("outage", ["killed", "frozen", "read-only"])
+@pytest.mark.slow
 def test_a_store_outage_is_unavailable_and_unhealthy_and_then_heals(valkey, start_registry, outage):
     registry = start_registry(store=valkey.url)
     assert is_healthy(registry.address)

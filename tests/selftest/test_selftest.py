@@ -31,6 +31,7 @@ memory.HostMemory.digests = lambda self, runs: [bytes(16)] * len(runs)
 }
 
 
+@pytest.mark.slow
 def test_it_passes_here_whatever_a_fleet_has_set():
     fleet = {
         "MX_SERVER_ADDRESS": "127.0.0.1:1",
@@ -56,12 +57,14 @@ def test_it_passes_here_whatever_a_fleet_has_set():
         ("the digest is blind", r"fail  host +tcp +a damaged piece +a damaged piece was accepted"),
     ],
 )
+@pytest.mark.slow
 def test_it_fails_when_a_part_is_broken(tmp_path, fault, line):
     (tmp_path / "sitecustomize.py").write_text(FAULTS[fault])
     done = run_command("selftest", *SMALL, env={"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1 and re.search(line, done.stdout) and "FAILED" in done.stdout
 
 
+@pytest.mark.slow
 def test_two_hosts(network, stack):
     (first, address), (second, _) = network.host(), network.host()
 

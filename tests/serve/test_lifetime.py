@@ -130,6 +130,7 @@ def close_and_reopen(worker):
     Worker.__init__(worker, worker.megabytes, transport=worker.peer._settings.transport)
 
 
+@pytest.mark.slow
 def test_a_source_whose_memory_goes_lives_and_withdraws(pair, tmp_path):
     source, target = pair
     for loss in LOSSES:

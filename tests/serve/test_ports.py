@@ -36,6 +36,7 @@ def test_shares_use_the_same_two_ports_and_withdraw_alone(registry, spawn, new_p
         new_peer().load(dataclasses.replace(IDENTITY, revision="r2"), 0, random_weights(0))
 
 
+@pytest.mark.slow
 def test_a_trainer_and_its_readers_use_two_ports_for_all_bundles(registry, spawn):
     trainer = spawn(TrainerRank, 0, 1, transport="tcp")
     readers = [spawn(Rollout, settings={"transport": "tcp"}, ep=(rank, 2), tp=(rank, 2)) for rank in range(2)]

@@ -1,6 +1,7 @@
 """Real processes for tests: objects that live in a child, and the registry as users start it."""
 
 import contextlib
+import itertools
 import multiprocessing.connection
 import os
 import re
@@ -153,9 +154,15 @@ class RegistryProcess:
         self.process.join()
 
 
+# The kernel hands out ports from 32768 up, so no other process takes one of these before the test binds it.
+_PORTS = itertools.cycle(range(20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw20")[2:]), 32_000)[:500])
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def is_stopped(pid):

@@ -145,8 +145,8 @@ def test_lanes_deliver_exactly_the_pieces_asked_for(path):
     for thread in threads:
         thread.join()
     assert reader.is_complete()
-    # Far from any speed target: a progress thread that spins takes a whole core.
-    assert source.cpu_share_while_idle(0.3) < 0.3
+    # CPU time does not grow on a slow host. A thread that spins would take all that it is given.
+    assert source.cpu_share_while_idle(0.5) < 0.03
 
 
 @paths()

@@ -13,7 +13,8 @@ from modelexpress.load.vote import Ballot, vote
 
 T = TypeVar("T")
 
-LOST_RANK = "a rank of this replica has died or hangs"
+# The kind of the error that a vote ends in when a rank does not take part.
+LOST_RANK = "lost_rank"
 
 
 class Ranks:
@@ -36,7 +37,8 @@ class Ranks:
         except RuntimeError as error:
             if self._timeout is None:
                 raise
-            raise RefitError(f"{LOST_RANK}, so restart the replica: {error}") from None
+            lost = f"a rank of this replica has died or hangs, so restart the replica: {error}"
+            raise RefitError(lost, kind=LOST_RANK) from None
 
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)

@@ -121,7 +121,7 @@ def test_a_hook_that_alters_pulled_weights_stops_the_start(replica):
 
 
 def test_a_cold_replica_waits_until_the_engine_has_published(replica, expected, caplog, lines, monkeypatch):
-    renewals, call = [], storage_claim.Turn._call
+    renewals, call = [], storage_claim.StorageClaim._call
     monkeypatch.setattr(storage_claim, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(
         storage_claim.StorageClaim, "_call", lambda self, action: renewals.append(self) or call(self, action)
@@ -173,7 +173,9 @@ def test_a_snapshot_without_weight_files_starts_only_from_peers(replica, expecte
     (tmp_path / "bare" / snapshot).mkdir(parents=True)
     with pytest.raises(mx.LoadError, match="holds no weight files, and peers could not supply them: no source"):
         replica(str(tmp_path / "bare" / snapshot)).load()
-    replica(str(into_cache(Path(write_checkpoint(tmp_path / "files")), tmp_path / "whole" / snapshot))).load()
+    files = Path(write_checkpoint(tmp_path / "files"))
+    (files / "model.safetensors.index.json").write_text("{}")  # It marks the usual set of weights.
+    replica(str(into_cache(files, tmp_path / "whole" / snapshot))).load()
     assert replica(str(tmp_path / "bare" / snapshot)).load().model() == expected
 
 

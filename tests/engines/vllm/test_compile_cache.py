@@ -23,6 +23,7 @@ def lines(replica, start):
     return [line for log in replica.log() for line in log if line.startswith(start)]
 
 
+@pytest.mark.sweep
 def test_a_second_replica_compiles_nothing(checkpoint, trainers, start, tmp_path):
     model, options = checkpoint("moe"), {"kind": Compiling, **TP2_EP, **REFIT}
     source = start(model, env=host(tmp_path / "source"), **options)

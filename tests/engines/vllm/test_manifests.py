@@ -81,6 +81,7 @@ def test_a_constant_expert_parallel_size_is_caught(resolve, checkpoint, monkeypa
 @pytest.mark.xdist_group("servers")
 @pytest.mark.generates
 @pytest.mark.parametrize(("layout", "kind"), [("ep2", "moe"), ("dp2", "dense")])
+@pytest.mark.sweep
 def test_the_commands_run(layout, kind, checkpoint, resolve, stack, tmp_path):
     """With a tiny model, on loopback, against the registry's own manifests."""
     from tests.cli.test_visibility import scrape

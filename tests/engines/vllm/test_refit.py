@@ -98,6 +98,7 @@ def test_an_engine_with_dummy_weights_and_another_loader(checkpoint, trainers, s
     assert replica.answers() == expected(checkpoint("tied", 2))
 
 
+@pytest.mark.sweep
 def test_the_example(registry, start, tmp_path):
     """FSDP2 and real servers. Only the fresh engines are started in our quicker way."""
     from examples.refit import run

@@ -38,7 +38,7 @@ class WorkerFailures:
                 # From 0.35, a replica counts as not ready after any failed update, even one that changed nothing.
                 if not self.fault and hasattr(worker, "_incomplete_weight_updates"):
                     worker._incomplete_weight_updates.discard(False)
-                if self._speaks or LOST_RANK in str(error):
+                if self._speaks or (isinstance(error, ModelExpressError) and error.kind == LOST_RANK):
                     raise
                 log.error("%s", error)
 

@@ -95,7 +95,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         except ModelExpressError as error:
             lifecycle.check("a failed update", only_withdrawn=True)
             state = self._failures.fault or UNCHANGED
-            raise RefitError(f"version {name} was not installed, and {state}: {error}") from None
+            raise RefitError(f"version {name} was not installed, and {state}: {error}", kind=error.kind) from None
         started, lifecycle.version = time.monotonic(), publication
         self._failures.refuse_to_serve(f"the install of {publication} failed")
         try:
@@ -103,7 +103,8 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         except ModelExpressError as error:
             raise RefitError(
                 f"the install of {publication} failed, and this replica must not serve until an update succeeds: "
-                f"{error}"
+                f"{error}",
+                kind=error.kind,
             ) from None
         self._failures.serve()
         log.info(
