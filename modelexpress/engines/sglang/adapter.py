@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.layers.rotary_embedding.factory import _ROPE_DICT
 from sglang.srt.model_loader.loader import DefaultModelLoader, post_load_weights
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
@@ -14,6 +13,7 @@ from torch import nn
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import caches
 from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
@@ -70,7 +70,7 @@ class SglangAdapter:
         # These come before a vote, and not in `prepare`, whose post-processing may hold collectives.
         self._baseline = Baseline.of(ModelContents(self.model, SCOPE))
         # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
-        self._rotary = Backup(discover(nn.ModuleList(_ROPE_DICT.values()), SCOPE))
+        self._rotary = Backup(discover(nn.ModuleList(private.ROTARY_CACHE.imported().values()), SCOPE))
         return self.worker, identity, worker_rank()
 
     def claim_scope(self, *, was_refused: bool) -> str:

@@ -12,11 +12,12 @@ from sglang.srt import runtime_context
 from sglang.srt.arg_groups.fields import disagg, exec_, lora, mm, model, parallel, spec
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
-from modelexpress.engines.sglang import fields
+from modelexpress.engines.identity import engine_identity, refuse_unshareable
+from modelexpress.engines.sglang import fields, private
 from modelexpress.engines.sglang.storage import Storage
 from modelexpress.errors import IdentityError
 from modelexpress.identity.source import Framework, SourceIdentity, short_digest
-from modelexpress.identity.values import config_digest, setting_text
+from modelexpress.identity.values import config_digest
 
 
 def source_identity(load_config: Any, model_config: Any, storage: Storage) -> SourceIdentity:
@@ -24,17 +25,14 @@ def source_identity(load_config: Any, model_config: Any, storage: Storage) -> So
         # A draft is built under narrowed sizes, so the replica's own come from its arguments.
         launched = runtime_context.get_server_args()
         settings = {**_settings(load_config, model_config), **storage.file_choice}
-        return SourceIdentity(
-            model_name=storage.model_name,
-            revision=storage.revision(),
-            backend_framework=Framework.SGLANG.value,
-            backend_framework_version=sglang.__version__,
-            tensor_parallel_size=launched.tp_size,
-            pipeline_parallel_size=launched.pp_size,
-            expert_parallel_size=runtime_context.get_parallel().moe_ep_size,
-            dtype=str(model_config.dtype).removeprefix("torch."),
-            quantization=model_config.quantization or "",
-            extra_parameters={name: setting_text(name, value) for name, value in settings.items()},
+        return engine_identity(
+            Framework.SGLANG,
+            sglang.__version__,
+            checkpoint=(storage.model_name, storage.revision()),
+            sizes=(launched.tp_size, launched.pp_size, runtime_context.get_parallel().moe_ep_size),
+            dtype=model_config.dtype,
+            quantization=model_config.quantization,
+            settings=settings,
         )
     except AttributeError as error:
         raise IdentityError(f"SGLang {sglang.__version__} lacks a field that the identity needs: {error}") from None
@@ -59,8 +57,8 @@ def _settings(load_config: Any, model_config: Any) -> dict[str, object]:
     for path, effects in (fields.NAMESPACES | (fields.DRAFT if model_config.is_draft_model else {})).items():
         if unknown := unclassified(path, effects):
             raise IdentityError(f"SGLang has {path} settings whose effect we do not know: {sorted(unknown)}")
-        for name, _ in _changed(path, effects.forbids_sharing):
-            raise IdentityError(f"{name} moves weights or keeps them off the device, so they are not shared")
+        forbidding = _changed(path, effects.forbids_sharing)
+        refuse_unshareable(f"{name} moves weights or keeps them off the device" for name, _ in forbidding)
         settings.update(_changed(path, effects.changes_bytes))
     settings |= {name.lower(): value for name, value in os.environ.items() if fields.ENVIRONMENT.fullmatch(name)}
     if model_config.is_draft_model:
@@ -97,7 +95,7 @@ def _changed(path: str, names: str) -> Iterator[tuple[str, object]]:
 def _defaults(path: str) -> dict[str, object]:
     for module in (disagg, exec_, lora, mm, model, parallel, spec):
         for group in vars(module).values():
-            if isinstance(group, type) and vars(group).get("_NS_PATH") == path:
+            if isinstance(group, type) and vars(group).get(private.SETTINGS_NAMESPACE.name) == path:
                 return {field.name: field.default for field in msgspec.structs.fields(group)}
     raise AttributeError(f"the namespace {path}")
 

@@ -13,6 +13,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_server_args
 from torch import nn
 
+from modelexpress.engines.sglang import private
 from modelexpress.errors import LoadError, SettingsError
 from modelexpress.identity.checkpoint import revision
 from modelexpress.settings import StorageSettings
@@ -80,7 +81,8 @@ class Storage:
         else:
             loader = DefaultModelLoader(load_config)
         with set_default_torch_dtype(model_config.dtype):
-            DefaultModelLoader.load_weights_and_postprocess(model, loader._get_all_weights(model_config, model), device)
+            weights = private.READ_CHECKPOINT.of(loader)(model_config, model)
+            DefaultModelLoader.load_weights_and_postprocess(model, weights, device)
 
     def _is_mistral(self) -> bool:
         """SGLang looks for Mistral's own format only when its load format is auto."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from modelexpress.engines.identity import engine_identity, refuse_unshareable
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import IdentityError
 from modelexpress.identity.checkpoint.revision import model_name, revision_of
@@ -41,19 +42,17 @@ def source_identity(request: Request, shards: Sequence[object], revision_overrid
             "prefill_context_parallel_size": mapping.cp_size,
         }
         algorithm = request.model_config.quant_config.quant_algo
-        return SourceIdentity(
-            model_name=model_name(request.checkpoint_dir),
-            revision=revision_of(request.checkpoint_dir, override=revision_override),
-            backend_framework=Framework.TRT_LLM.value,
-            backend_framework_version=tensorrt_llm.__version__,
-            tensor_parallel_size=mapping.tp_size,
-            pipeline_parallel_size=mapping.pp_size,
-            expert_parallel_size=mapping.moe_ep_size,
-            dtype=(request.engine_identity.dtype or "").removeprefix("torch."),
+        folder = request.checkpoint_dir
+        return engine_identity(
+            Framework.TRT_LLM,
+            tensorrt_llm.__version__,
+            checkpoint=(model_name(folder), revision_of(folder, override=revision_override)),
+            sizes=(mapping.tp_size, mapping.pp_size, mapping.moe_ep_size),
+            dtype=request.engine_identity.dtype,
             quantization=setting_text("quant_algo", algorithm) if algorithm else "",
             # Transforms depend on it, and the engine's identity does not record it.
             gpu_arch="sm{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "",
-            extra_parameters={name: setting_text(name, value) for name, value in settings.items()},
+            settings=settings,
         )
     except AttributeError as error:
         raise lacking(error) from None
@@ -87,8 +86,7 @@ def _refuse_unshareable(request: Request) -> None:
         # Each of the engine's executors has its own way to sleep, and a read of unmapped memory would crash it.
         "sleep_config lets TensorRT-LLM unmap the weights": request.llm_args.sleep_config is not None,
     }
-    for why in filter(moving.get, moving):
-        raise IdentityError(f"{why}, so these weights are not shared")
+    refuse_unshareable(filter(moving.get, moving))
 
 
 def _check(theirs: dict[str, object], mapping: Any, shards: Sequence[object]) -> None:

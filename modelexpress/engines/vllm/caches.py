@@ -17,6 +17,7 @@ from modelexpress.caches.kinds import kind_named
 from modelexpress.engines.caches import Description, caches
 from modelexpress.engines.lifecycle import Arguments, install
 from modelexpress.engines.patching import replaced
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import supported_release
 from modelexpress.identity.source import Framework, SourceIdentity, exact, short_digest
@@ -31,8 +32,8 @@ def describe(config: Any, model_name: str) -> Description:
 
     install_hooks(config)
     install(backends.CompilerManager, {"initialize_cache": (_note_graph_folder, None)})
-    if not isinstance(decorators._try_load_aot_compiled_fn, functools.partial):
-        decorators._try_load_aot_compiled_fn = functools.partial(_load_aot, decorators._try_load_aot_compiled_fn)
+    if not isinstance(load := private.LOAD_COMPILED_GRAPH.of(decorators), functools.partial):
+        setattr(decorators, private.LOAD_COMPILED_GRAPH.name, functools.partial(_load_aot, load))
     _pin_triton_folder()
     parallel, model_config = config.parallel_config, config.model_config
     model = SourceIdentity(

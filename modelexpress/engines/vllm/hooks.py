@@ -6,6 +6,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import takes_refits
 from modelexpress.errors import RefitError
 
@@ -32,7 +33,7 @@ def _before_reload(arguments: Arguments) -> None:
 def _before_update(arguments: Arguments) -> None:
     """A trainer that dies in an update leaves it open, and vLLM would refuse all later ones."""
     worker = arguments["self"]
-    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and worker._weight_update_active:
+    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and private.UPDATE_IS_OPEN.of(worker):
         worker.finish_weight_update()
     lifecycle.withdraw()
 

@@ -9,6 +9,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelL
 
 from modelexpress.engines.caches import caches
 from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.caches import describe
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import is_draft, takes_refits
@@ -72,7 +73,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
 
 
 def _forward_get_all_weights(wrapper: Any, model_config: Any, model: nn.Module) -> Any:
-    return wrapper._loader.get_all_weights(model_config, model)
+    return private.WRAPPED_LOADER.of(wrapper).get_all_weights(model_config, model)
 
 
 # vLLM's wrapper around this class does not forward the call, and reloading from disk needs it.

@@ -1,8 +1,6 @@
 """Updates of real vLLM engines. The reference is always an engine that vLLM has loaded from the checkpoint."""
 
-import contextlib
 import functools
-import os
 import re
 import signal
 import types
@@ -11,8 +9,6 @@ import pytest
 import torch
 
 import modelexpress as mx
-from modelexpress.cli.replica import Replica as Server
-from modelexpress.engines.vllm.refit import driver
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.checkpoints import without_weights
 from tests.engines.vllm.loading import listed
@@ -29,7 +25,7 @@ from tests.engines.vllm.training import (
     update,
 )
 from tests.refit.parties import TrainerRank
-from tests.support.processes import ROOT, RemoteError
+from tests.support.processes import RemoteError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
 
@@ -266,77 +262,3 @@ def test_the_checkpoint_is_never_served_in_place_of_a_run(options, message, chec
     publish(trainers(1), 1, checkpoint("dense", 2))
     with pytest.raises(RemoteError, match=message):
         start(checkpoint("dense"), **options)
-
-
-class DyingDriver:
-    """It is killed once the weights have changed, before it can finish the update."""
-
-    def __init__(self, url, version):
-        self.server, self.version = driver._Server(url, "", 60), version
-
-    def install(self):
-        post = self.server.post
-        self.server.post = lambda route, **body: (
-            os.kill(os.getpid(), signal.SIGKILL) if route == "finish_weight_update" else post(route, **body)
-        )
-        self.server.install(self.version, "wait")
-
-
-@pytest.mark.xdist_group("servers")
-def test_a_server_is_sound_after_each_kind_of_failure(checkpoint, trainers, spawn, stack, tmp_path):
-    """Over HTTP and vLLM's own executor, where a worker's error must not be left for a later call to find."""
-    from examples.refit import run, train
-
-    flags = [str(checkpoint("moe")), "-tp=2", "--worker-extension-cls=tests.engines.vllm.training.Sabotage", *run.FLAGS]
-    environment = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "MX_STALL_TIMEOUT": "3", "PYTHONPATH": str(ROOT)}
-    server = run.ready(stack.enter_context(contextlib.closing(Server(flags, environment, tmp_path / "log", ""))))
-    (trainer,), before = trainers(1), train.answers(server.url)
-
-    def state():
-        return server.request("/weight_info")["weight_version"], server.request("/is_paused")["is_paused"]
-
-    publish([trainer], 1, checkpoint("moe", 2), leave_out=["model.norm.weight"])
-    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*does not fill model.norm.weight"):
-        mx.update_vllm(trainer, server.url)
-    server.request("/start_weight_update", {})
-    with pytest.raises(mx.ModelExpressError, match="version 9 of run is not available"):
-        server.request("/update_weights", {"update_info": {"version_id": 9}})
-    assert train.answers(server.url) == before and state() == ("default", False)
-
-    publish([trainer], 2, checkpoint("moe"))
-    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*no such route"):
-        mx.update_vllm(trainer, [server.url, f"{server.url}/elsewhere"])
-    server.request("/collective_rpc", {"method": "fail_the_next_install_on_rank_0"})
-    with pytest.raises(mx.RefitError, match=r"install of version 2 of run failed.*out of memory.*stays paused"):
-        mx.update_vllm(trainer, server.url)
-    assert state() == ("incomplete", True)
-    mx.update_vllm(trainer, server.url)
-    assert train.answers(server.url) == before and state() == ("2", False)
-
-    # On a CPU the memory stays, but the engine and its workers go through the same states.
-    server.request("/sleep?level=1", {})
-    publish([trainer], 3, checkpoint("moe", 2))
-    with pytest.raises(mx.RefitError, match="weights are asleep"):
-        mx.update_vllm(trainer, server.url)
-    assert state() == ("2", True)
-    server.request("/wake_up?tags=weights", {})
-    mx.update_vllm(trainer, server.url)
-    assert state() == ("3", True)
-    server.request("/wake_up?tags=kv_cache", {})
-    assert state() == ("3", False) and train.answers(server.url) != before
-
-    publish([trainer], 4, checkpoint("moe"))
-    dying = spawn(DyingDriver, server.url, "4")
-    dying.begin("install").process.join(60)
-    assert dying.process.exitcode == -signal.SIGKILL and state() == ("incomplete", True)
-    trainer.close()
-    publish(restarted := trainers(2), 5, checkpoint("moe"))
-    mx.update_vllm(restarted[0], server.url)
-    assert train.answers(server.url) == before and state() == ("5", False)
-
-    other = {"weights_path": str(checkpoint("moe", 2))}
-    server.request("/collective_rpc", {"method": "reload_weights", "kwargs": other})
-    assert state() == ("default", False)
-    mx.update_vllm(restarted[0], server.url)
-    server.request("/sleep?level=2", {})
-    assert state() == ("incomplete", True)

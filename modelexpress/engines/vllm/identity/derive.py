@@ -9,12 +9,13 @@ import vllm
 from pydantic.fields import FieldInfo
 from vllm import envs
 
+from modelexpress.engines.identity import engine_identity, refuse_unshareable
 from modelexpress.engines.vllm.identity import fields
 from modelexpress.engines.vllm.load.storage import Storage
 from modelexpress.errors import IdentityError
 from modelexpress.identity.source import Framework, SourceIdentity
 from modelexpress.identity.topology import Topology
-from modelexpress.identity.values import config_digest, setting_text
+from modelexpress.identity.values import config_digest
 
 OLDEST, NEWEST = (0, 32), (0, 35)
 
@@ -23,23 +24,14 @@ def source_identity(config: Any, model_config: Any, storage: Storage, prefix: st
     try:
         _refuse_unshareable(config, model_config)
         topology = topology_of(config, model_config)
-        return SourceIdentity(
-            model_name=storage.model_name,
-            revision=storage.revision(),
-            backend_framework=Framework.VLLM.value,
-            backend_framework_version=vllm.__version__,
-            tensor_parallel_size=topology.tp,
-            pipeline_parallel_size=topology.pp,
-            expert_parallel_size=topology.ep,
-            dtype=str(model_config.dtype).removeprefix("torch."),
-            quantization=model_config.quantization or "",
-            extra_parameters={
-                **topology.extra_parameters,
-                **{
-                    name: setting_text(name, value)
-                    for name, value in {**_settings(config, model_config, prefix), **storage.file_choice}.items()
-                },
-            },
+        return engine_identity(
+            Framework.VLLM,
+            vllm.__version__,
+            checkpoint=(storage.model_name, storage.revision()),
+            sizes=(topology.tp, topology.pp, topology.ep),
+            dtype=model_config.dtype,
+            quantization=model_config.quantization,
+            settings={**topology.extra_parameters, **_settings(config, model_config, prefix), **storage.file_choice},
         )
     except AttributeError as error:
         raise IdentityError(f"vLLM {vllm.__version__} lacks a field that the identity needs: {error}") from None
@@ -98,8 +90,7 @@ def _refuse_unshareable(config: Any, model_config: Any) -> None:
     if is_draft(config, model_config) and config.speculative_config:
         names = fields.at_release(fields.DRAFT_MOVES_WEIGHTS, release)
         moving += [name for name in names if getattr(config.speculative_config, name)]
-    if moving:
-        raise IdentityError(f"{moving[0]} moves experts while serving, so these weights are not shared")
+    refuse_unshareable(f"{name} moves experts while serving" for name in moving)
 
     off_device = {
         "cpu_offload_gb": offload.uva.cpu_offload_gb,
@@ -108,8 +99,7 @@ def _refuse_unshareable(config: Any, model_config: Any) -> None:
     if config.engram_config is not None:
         names = fields.at_release(fields.ENGRAM_OFF_DEVICE, release)
         off_device |= {f"engram {name}": getattr(config.engram_config, name) for name in names}
-    for name in filter(off_device.get, off_device):
-        raise IdentityError(f"{name} keeps weights off the device, so they are not shared")
+    refuse_unshareable(f"{name} keeps weights off the device" for name in filter(off_device.get, off_device))
 
 
 def _settings(config: Any, model_config: Any, prefix: str) -> dict[str, object]:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import source_identity, takes_refits, topology_of
 from modelexpress.engines.vllm.identity.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
@@ -152,7 +152,7 @@ class VllmAdapter(Ranks):
         reclaim(self._device)
 
     def hints(self) -> Mapping[str, str]:
-        head = _get_untied_lm_head(self._built)
+        head = private.FIND_UNTIED_HEAD.imported()(self._built)
         return {"head": "own"} if head and head.lm_head.weight is not head.embed_tokens.weight else {}
 
     def describe(self) -> tuple[str, str]:
@@ -166,14 +166,13 @@ class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         super().load_weights(model, model_config)
-        # DFlash drafts derive these at the end of their own load_weights, which a placeholder never runs.
         for module in model.modules():
-            if hasattr(module, "_build_fused_kv_buffers"):
-                module._build_fused_kv_buffers()  # type: ignore[operator]
+            if hasattr(module, private.BUILD_DRAFT_BUFFERS.name):
+                private.BUILD_DRAFT_BUFFERS.of(module)()
         # vLLM ties a head that equals the embeddings, as placeholders from one seed do. The source's may not.
         if (
             self._own_head
             and model_config.word_embeddings_untied_by_checkpoint
-            and (head := _get_untied_lm_head(model))
+            and (head := private.FIND_UNTIED_HEAD.imported()(model))
         ):
             head.lm_head.weight.data.neg_()

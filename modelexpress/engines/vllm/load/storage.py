@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER, get_model_loader
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.transformers_utils.repo_utils import resolve_revision
 
+from modelexpress.engines.vllm import private
 from modelexpress.errors import IdentityError, LoadError, SettingsError
 from modelexpress.identity.checkpoint import revision
 from modelexpress.identity.checkpoint.objects import is_object_uri
@@ -45,7 +46,7 @@ class Storage:
         streamed = model_config.model_weights
         self.location: str = streamed or model_config.model
         self.format = settings.storage_format or ("runai_streamer" if streamed else "auto")
-        formats = sorted(_LOAD_FORMAT_TO_MODEL_LOADER.keys() - _OURS)
+        formats = sorted(private.LOADERS_BY_FORMAT.imported().keys() - _OURS)
         if self.format not in formats:
             raise SettingsError(f"MX_STORAGE_FORMAT={self.format} is invalid: name one of {', '.join(formats)}")
         if streamed and self.format not in _STREAMERS:

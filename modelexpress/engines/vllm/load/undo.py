@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 from transformers import PretrainedConfig
-from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+from modelexpress.engines.vllm import private
 
 
 class BuildMarks:
@@ -20,16 +21,17 @@ class BuildMarks:
             self._attributes.append((config.quant_config, {k: _copy(v) for k, v in vars(config.quant_config).items()}))
         # Rotary tables are cached for the process. A pull must not write to those of a model that is serving,
         # and a rebuild must not get those of a pull that failed.
-        self._rotary = dict(_ROPE_DICT)
-        _ROPE_DICT.clear()
+        self._rotary_cache = private.ROTARY_CACHE.imported()
+        self._rotary = dict(self._rotary_cache)
+        self._rotary_cache.clear()
 
     def keep(self) -> None:
-        _ROPE_DICT.update(self._rotary)
+        self._rotary_cache.update(self._rotary)
 
     def undo(self) -> None:
         for table, before in [
             (self._compilation.static_forward_context, self._layers),
-            (_ROPE_DICT, self._rotary),
+            (self._rotary_cache, self._rotary),
             *((vars(part), before) for part, before in self._attributes),
         ]:
             table.clear()

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from modelexpress.engines.patching import replaced
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.facts import SCOPE
 from modelexpress.errors import RefitError
 from modelexpress.model.contents import ModelContents
@@ -24,7 +25,7 @@ def refuse_int8(model: nn.Module) -> None:
 @contextlib.contextmanager
 def repacking(model: nn.Module) -> Iterator[None]:
     """vLLM packs experts only at the first load, and skips a head that is tied to the embeddings."""
-    set_up = UnquantizedFusedMoEMethod._setup_kernel
+    set_up = private.SET_UP_EXPERTS.of(UnquantizedFusedMoEMethod)
 
     def set_up_and_pack(method: Any, layer: nn.Module, w13: Any, w2: Any) -> None:
         is_reload = method.moe_kernel is not None
@@ -32,7 +33,7 @@ def repacking(model: nn.Module) -> Iterator[None]:
         if is_reload:
             method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
-    with replaced(UnquantizedFusedMoEMethod, "_setup_kernel", set_up_and_pack):
+    with replaced(UnquantizedFusedMoEMethod, private.SET_UP_EXPERTS.name, set_up_and_pack):
         yield
     for layer in model.modules():
         packs_itself = hasattr(layer, "process_weights_after_loading")  # From 0.35.

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.ranks import LOST_RANK
 from modelexpress.errors import ModelExpressError, RefitError
 
@@ -35,9 +36,8 @@ class WorkerFailures:
             try:
                 method(worker, *args, **kwargs)
             except (ModelExpressError, ValueError) as error:
-                # From 0.35, a replica counts as not ready after any failed update, even one that changed nothing.
-                if not self.fault and hasattr(worker, "_incomplete_weight_updates"):
-                    worker._incomplete_weight_updates.discard(False)
+                if not self.fault and hasattr(worker, private.FAILED_UPDATES.name):
+                    private.FAILED_UPDATES.of(worker).discard(False)
                 if self._speaks or (isinstance(error, ModelExpressError) and error.kind == LOST_RANK):
                     raise
                 log.error("%s", error)

@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
 from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.vllm import private
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import origins, written
 from modelexpress.refit.receiver.receiver import Receiver
@@ -103,7 +104,7 @@ def _as_in_checkpoint(model: nn.Module, writes: "_Writes") -> Iterator[None]:
             meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
             for tensors in (layer._parameters, layer._buffers):
                 tensors.update({name: writes.twin(tensor) for name, tensor in tensors.items() if tensor is not None})
-        vars(model)["_do_torchao_reload"] = False
+        vars(model)[private.TORCHAO_RELOADS.name] = False
         yield
     finally:
         for layer, before in saved:
@@ -120,7 +121,7 @@ class _Writes(TorchDispatchMode):
 
     def twin(self, tensor: torch.Tensor) -> Any:
         twin = meta.to_meta_tensor(tensor)
-        load = layerwise._get_original_loader(twin)  # An earlier reload leaves its wrapper on.
+        load = private.UNWRAP_LOADER.of(layerwise)(twin)
 
         @functools.wraps(load, assigned=("__doc__",))
         def weight_loader(*args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.reload.utils import get_layer_tensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.patching import replaced
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.fields import PARALLEL_MOVES_WEIGHTS
 from modelexpress.engines.vllm.refit.cpu_reload import refuse_int8, repacking
 from modelexpress.engines.vllm.refit.planning import Plan
@@ -124,7 +125,7 @@ class _DirectWrites(TorchDispatchMode):
             info.load_numel += min(sum(copied.values()), whole) - min(before, whole)
         info.load_numel = info.load_numel or 0.5  # With none, vLLM would put the old values back.
         if info.load_numel >= info.load_numel_total:
-            layerwise._layerwise_process(layer, info)
+            private.FINISH_LAYER.of(layerwise)(layer, info)
         return changed[0]
 
     def _real(self, view: torch.Tensor) -> torch.Tensor:
@@ -144,5 +145,5 @@ def _abandon(model: nn.Module) -> None:
     for layer in model.modules():
         info = layerwise.get_layerwise_info(layer)
         if info.can_load() and info.kernel_tensors is not None:
-            layerwise._place_kernel_tensors(layer, info)
+            private.RESTORE_LAYER.of(layerwise)(layer, info)
         info.reset()

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from modelexpress.engines.lifecycle import Arguments, Hooks
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.refit.driver import INCOMPLETE
 from modelexpress.errors import SettingsError
 
@@ -56,8 +57,7 @@ def _before_sleep(arguments: Arguments) -> None:
 
 
 ENGINE_HOOKS: Hooks = {
-    # This is the first method to run after the workers have loaded.
-    "_initialize_kv_caches": (_report_joined, None),
+    private.AFTER_WORKERS_LOAD.name: (_report_joined, None),
     "collective_rpc": (_before_call, _after_call),
     "sleep": (_before_sleep, None),
 }

@@ -1,0 +1,10 @@
+"""Every private name of SGLang's that we use, and why. `hooks.py` lists the public methods that we wrap."""
+
+from modelexpress.engines.patching import PrivateName
+
+# Rotary modules are cached for the process, so we back them up before a pull that could fail.
+ROTARY_CACHE = PrivateName("sglang.srt.layers.rotary_embedding.factory", "_ROPE_DICT")
+# SGLang hands us a model that is already built, and its public loaders would build another.
+READ_CHECKPOINT = PrivateName("sglang.srt.model_loader.loader", "_get_all_weights")
+# This says which namespace a group of settings belongs to, and so where its defaults are declared.
+SETTINGS_NAMESPACE = PrivateName("sglang.srt.arg_groups.fields.parallel", "_NS_PATH")

@@ -1,0 +1,37 @@
+"""Every private name of vLLM's that we use, and why. `hooks.py` lists the public methods that we wrap."""
+
+from modelexpress.engines.patching import PrivateName
+
+_LOADERS = "vllm.model_executor.model_loader"
+_LAYERWISE = f"{_LOADERS}.reload.layerwise"
+
+# We list the load formats when MX_STORAGE_FORMAT names none of them.
+LOADERS_BY_FORMAT = PrivateName(_LOADERS, "_LOAD_FORMAT_TO_MODEL_LOADER")
+# vLLM's wrapper around our loader does not forward `get_all_weights`, which a reload from disk needs.
+WRAPPED_LOADER = PrivateName(f"{_LOADERS}.modelexpress_loader", "_loader")
+# Rotary tables are cached for the process, so a failed pull could spoil those of the next model.
+ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT")
+# vLLM ties a head that equals the embeddings, and a target must tie as its source did.
+FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
+# DFlash drafts derive these buffers at the end of their own `load_weights`, which a target never runs.
+BUILD_DRAFT_BUFFERS = PrivateName("vllm.model_executor.models.qwen3_dflash", "_build_fused_kv_buffers")
+
+# We drop a peer's compiled graph if it holds another GPU's index.
+LOAD_COMPILED_GRAPH = PrivateName("vllm.compilation.decorators", "_try_load_aot_compiled_fn")
+
+# This is the first method of the engine to run after its workers have loaded, so a joined version is reported there.
+AFTER_WORKERS_LOAD = PrivateName("vllm.v1.engine.core", "_initialize_kv_caches")
+# A driver that dies leaves its update open, and vLLM would refuse all later ones.
+UPDATE_IS_OPEN = PrivateName("vllm.v1.worker.gpu_worker", "_weight_update_active")
+# vLLM counts a replica as not ready after any failed update, even one that changed nothing.
+FAILED_UPDATES = PrivateName("vllm.v1.worker.gpu_worker", "_incomplete_weight_updates", since=(0, 35))
+# With this flag set, `load_weights` would start a real reload while we only plan.
+TORCHAO_RELOADS = PrivateName(_LAYERWISE, "_do_torchao_reload", until=(0, 34))
+# An earlier reload leaves its wrapper on each parameter's loader, and planning needs the loader itself.
+UNWRAP_LOADER = PrivateName(_LAYERWISE, "_get_original_loader")
+# Some models write to a parameter without its loader, so we must finish that layer ourselves.
+FINISH_LAYER = PrivateName(_LAYERWISE, "_layerwise_process")
+# After a failed install, this gives a layer its real tensors back, so that it can be reloaded again.
+RESTORE_LAYER = PrivateName(_LAYERWISE, "_place_kernel_tensors")
+# On a CPU, vLLM packs the experts only at the first load.
+SET_UP_EXPERTS = PrivateName("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", "_setup_kernel")
