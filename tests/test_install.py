@@ -15,7 +15,7 @@ UV = ROOT / ".build/uv/bin/uv"
 PULL = """
 import subprocess, sys, torch, modelexpress as mx
 assert mx.__file__.startswith(sys.prefix), mx.__file__
-identity = mx.SourceIdentity(model_name="m")
+identity = mx.SourceIdentity(model_name="m", revision="1")
 with mx.Peer() as peer:
     if sys.argv[1:]:
         weights = {"w": torch.zeros(1 << 20)}
