@@ -8,6 +8,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from torch import nn
 
 from modelexpress.engines.models import platform_facts
+from modelexpress.engines.sglang import private
 from modelexpress.model.contents import Scope
 from modelexpress.text import ranges
 
@@ -46,8 +47,9 @@ def _expert_layers(model: nn.Module) -> Iterator[tuple[str, FusedMoE, str]]:
     placed = get_global_expert_location_metadata()
     for name, layer in model.named_modules():
         if isinstance(layer, FusedMoE):
-            first = layer._expert_storage_rank * layer._num_local_routed
-            slots = range(first, first + layer._num_local_routed)
+            count = private.LOCAL_EXPERTS.of(layer)
+            first = private.EXPERT_RANK.of(layer) * count
+            slots = range(first, first + count)
             if placed and layer.uses_expert_location:
                 slots = placed.physical_to_logical_map_cpu[layer.layer_id, slots.start : slots.stop].tolist()
             yield name, layer, ranges(slots)

@@ -8,3 +8,7 @@ ROTARY_CACHE = PrivateName("sglang.srt.layers.rotary_embedding.factory", "_ROPE_
 READ_CHECKPOINT = PrivateName("sglang.srt.model_loader.loader", "_get_all_weights")
 # This says which namespace a group of settings belongs to, and so where its defaults are declared.
 SETTINGS_NAMESPACE = PrivateName("sglang.srt.arg_groups.fields.parallel", "_NS_PATH")
+# The layout names the experts that a layer holds, and only these two say which slots are its own.
+_EXPERT_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer"
+EXPERT_RANK = PrivateName(_EXPERT_LAYER, "_expert_storage_rank")
+LOCAL_EXPERTS = PrivateName(_EXPERT_LAYER, "_num_local_routed")
