@@ -11,6 +11,7 @@ import torch
 
 import modelexpress as mx
 from modelexpress.errors import SettingsError, SourceError
+from modelexpress.pull.progress import PullProgress
 from modelexpress.refit import delta, packing
 from modelexpress.refit.run.run import Run
 from modelexpress.wire import refit_pb2
@@ -44,9 +45,23 @@ def model_bytes(reader):
     return sum(tensor.nbytes for tensor in reader.model.values())
 
 
-def test_ranks_with_other_experts_relay_what_they_have_in_common(trainers, rollout):
+def hold_trainers_until_a_relay_has_sent(monkeypatch):
+    """For a manifest that an earlier pull has had. Otherwise the trainer could send it all before a relay connects."""
+    first_pulls, next_batch = {}, PullProgress.next_batch
+
+    def held(progress, name):
+        is_from_trainer = progress._joined[name] is not None
+        if first_pulls.setdefault(progress._manifest.id, progress) is not progress and is_from_trainer:
+            wait_until(lambda: progress.fraction > 0)
+        return next_batch(progress, name)
+
+    monkeypatch.setattr(PullProgress, "next_batch", held)
+
+
+def test_ranks_with_other_experts_relay_what_they_have_in_common(trainers, rollout, monkeypatch):
     weights = moe(1, hidden=512)
-    trainers(2, max_upload_rate="30MB/s").publish(1, weights)
+    hold_trainers_until_a_relay_has_sent(monkeypatch)
+    trainers(2).publish(1, weights)
     first, other_experts, twin = rollout(ep=(0, 4)), rollout(ep=(1, 4)), rollout(ep=(0, 4))
     relayed = []
     for reader in (first, other_experts, twin):
