@@ -31,7 +31,7 @@ test: setup .build/upstream/.ready .build/tools/.ready
 # The rest of vLLM's tests, and then those that do not generate on vLLM's own newest wheel.
 test-vllm: setup .build/official/.ready .build/tools/.ready
 	.venv/bin/pytest -n 2 --dist loadgroup tests/engines/vllm tests/test_install.py --ignore $(PEER_LOADS) -m "not sweep"
-	.build/official/bin/pytest -n 2 tests/engines/vllm -m "not generates and not sweep"
+	.build/official/bin/pytest tests/engines/vllm -m "not generates and not sweep"
 
 test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest tests/engines/sglang
