@@ -25,11 +25,15 @@ def make_model(folder):
         moe_intermediate_size=128,
     )
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    add_byte_tokenizer(folder)
+    return folder
+
+
+def add_byte_tokenizer(folder):
     one_token_a_byte = {letter: token for token, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(one_token_a_byte, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return folder
 
 
 if __name__ == "__main__":

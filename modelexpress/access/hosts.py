@@ -48,9 +48,15 @@ def is_this_host(host: str) -> bool:
     """For a host that a stranger may have named. No name is looked up, since its next answer could differ."""
     try:
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            # This sends nothing. The kernel routes to an address of ours from that same address.
-            probe.connect((str(address), 1))
-            return address.is_loopback or ipaddress.ip_address(probe.getsockname()[0]) == address
+        # The kernel routes to an address of ours from that same address.
+        ours = our_address_towards(socket.AF_INET if address.version == 4 else socket.AF_INET6, (str(address), 1))
+        return address.is_loopback or ipaddress.ip_address(ours) == address
     except (OSError, ValueError):
         return False
+
+
+def our_address_towards(family: socket.AddressFamily, address: tuple[object, ...]) -> str:
+    """Connecting a UDP socket picks the route, and sends nothing."""
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])

@@ -155,11 +155,10 @@ class DeviceMemory:
 
     def digests(self, runs: Sequence[slice]) -> list[bytes]:
         chosen, counts = indexes(runs)
-        return self._digester.digests(Fragments(self._all.address[chosen], self._all.length[chosen]), counts)
+        return self._digester.digests(self._all.where(chosen), counts)
 
     def fragments(self, pieces: Sequence[int]) -> Fragments:
-        chosen = self._pieces.fragments_of(pieces)
-        return Fragments(self._all.address[chosen], self._all.length[chosen])
+        return self._all.where(self._pieces.fragments_of(pieces))
 
 
 class _StagedChannel:

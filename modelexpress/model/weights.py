@@ -37,7 +37,8 @@ class Weights:
         """`derived` names the tensors that no state dict holds. `host` is how to reach CPU tensors. With `apart`,
         each tensor is a part that can be pulled from a source which holds nothing else."""
         names = sorted(tensors)
-        self.spans = find_spans(names, [tensors[name] for name in names])
+        self.tensors = [tensors[name] for name in names]
+        self.spans = find_spans(names, self.tensors)
         self.layout = Layout(facts, names, self.spans.forms, self.spans.views)
         self.pieces = Pieces(self.spans.region, self.spans.size, apart=apart)
         self.regions = [
@@ -47,7 +48,6 @@ class Weights:
         self._scalars = scalars
         self._fragment_digests: dict[int, bytes] = {}
         self.derived = {name: tensors[name] for name in derived}
-        self.tensors = [tensors[name] for name in names]
         # Whether a tensor that is given other data has moved. An engine does that to tensors that it has repacked.
         self.follows_tensors = False
 

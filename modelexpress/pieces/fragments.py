@@ -32,7 +32,7 @@ class Fragments(NamedTuple):
             edges = starts[first : end + 1].clip(low, low + nbytes)
             yield Fragments(self.address[first:end] + edges[:-1] - starts[first:end], np.diff(edges))
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Fragments":
+    def where(self, chosen: NDArray[np.bool_] | Ints) -> "Fragments":
         return Fragments(self.address[chosen], self.length[chosen])
 
 

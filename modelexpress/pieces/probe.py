@@ -9,7 +9,7 @@ import numpy as np
 
 from modelexpress.pieces.fragments import Ints
 
-_IOV_MAX = 1024
+IOV_MAX = 1024  # The most buffers that one system call takes.
 # It is small enough to stay in a core's cache.
 _COPY_BYTES = 256 << 10
 
@@ -22,7 +22,7 @@ def first_unreadable(addresses: Ints) -> int | None:
     vectors = np.stack([addresses, np.ones_like(addresses)], axis=1)
     with open(os.memfd_create("mx-probe"), "wb", buffering=0) as sink:
         at = 0
-        while len(batch := vectors[at : at + _IOV_MAX]):
+        while len(batch := vectors[at : at + IOV_MAX]):
             done = _pwritev(sink.fileno(), batch.ctypes.data, len(batch), 0)
             # A write may fail for any of its addresses, so the first is then tried alone.
             if done < 1 and _pwritev(sink.fileno(), batch.ctypes.data, 1, 0) != 1:

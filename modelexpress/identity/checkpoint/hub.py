@@ -62,7 +62,8 @@ def snapshot_revision(snapshot: Path, names: list[str]) -> str | None:
 
 def local_dir_revision(folder: Path, names: list[str]) -> str | None:
     """For a download with `--local-dir`, if it still has the weight files of one commit and no others."""
-    paths = {path.relative_to(folder / _RECORDS).with_suffix("").as_posix(): path for path in _record_files(folder)}
+    home = folder / _RECORDS
+    paths = {path.relative_to(home).with_suffix("").as_posix(): path for path in home.rglob("*.metadata")}
     if sorted(filter(decides_weights, paths)) != names or _lacks_a_shard(names):
         return None
     records = {name: found for name in names if (found := _RECORD.fullmatch(paths[name].read_text(errors="replace")))}
@@ -73,10 +74,6 @@ def local_dir_revision(folder: Path, names: list[str]) -> str | None:
     if not _fit_their_etags({folder / name: records[name]["etag"] for name in in_doubt}):
         return None
     return commits.pop() if all(map(_USUAL_FILE.fullmatch, names)) else _with_names(commits.pop(), names)
-
-
-def _record_files(folder: Path) -> list[Path]:
-    return list((folder / _RECORDS).rglob("*.metadata"))
 
 
 def _with_names(commit: str, names: list[str]) -> str:

@@ -9,7 +9,7 @@ import grpc
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.access import tls
-from modelexpress.access.hosts import host_to_serve_on
+from modelexpress.access.hosts import host_to_serve_on, our_address_towards
 from modelexpress.access.tokens import credentials
 from modelexpress.errors import RegistryError, TokenError
 from modelexpress.identity.source import SourceIdentity
@@ -90,13 +90,11 @@ class Connection:
         return host_to_serve_on(self._settings.worker_host or self._local_host(), self._settings)
 
     def _local_host(self) -> str:
-        """The address of ours that routes to the registry. Connecting a UDP socket sends nothing."""
+        """The address of ours that routes to the registry."""
         try:
             routes = socket.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_DGRAM)
             family, _, _, _, address = min(routes, key=lambda route: route[0] != socket.AF_INET)
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(address)
-                return str(probe.getsockname()[0])
+            return our_address_towards(family, address)
         except (OSError, UnicodeError) as error:
             raise RegistryError(f"there is no route to the registry at {self.address}: {error}") from None
 

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from modelexpress.access.tls import PEER_NAME
-from modelexpress.pieces.probe import SafeCopy
+from modelexpress.pieces.probe import IOV_MAX, SafeCopy
 
 T = TypeVar("T")
 
-_IOV_MAX = 1024
 _TICK_SECONDS = 0.25
 _UNSENT_BYTES = 256 << 10
 _TICK = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
@@ -92,7 +91,7 @@ def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], st
     """Repeats a scatter or gather call until all of `buffers` has moved. Consumes the list."""
     at = 0
     while at < len(buffers):
-        moved = _patiently(call, part := buffers[at : at + _IOV_MAX], stall)
+        moved = _patiently(call, part := buffers[at : at + IOV_MAX], stall)
         if moved == sum(map(len, part)):
             at, moved = at + len(part), 0
         while moved and moved >= len(buffers[at]):

@@ -6,8 +6,8 @@ import shutil
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from examples.tiny_moe import add_byte_tokenizer
 from modelexpress.identity.checkpoint.seal import write_seal
 
 EXPERTS = 8
@@ -103,10 +103,7 @@ def make(kind, folder, seed=1, **sizes):
         edit(tensors, config)
         save_file(tensors, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
-
-    tokenizer = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    add_byte_tokenizer(folder)
     return folder
 
 
