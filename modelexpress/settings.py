@@ -51,6 +51,7 @@ class StorageSettings(BaseSettings):
     model_uri: str = ""
     storage_format: Annotated[str, _Lower] = ""
     run: str = ""
+    require_peers: Annotated[bool, _Lower] = False
 
     def refuse_run(self, engine: str) -> None:
         if self.run:
@@ -92,10 +93,13 @@ class Settings(StorageSettings):
     worker_host: str = ""
     worker_grpc_port: _Port = 0
     worker_data_port: _Port = 0
-    transfer_timeout: _Seconds = 300
+    # These two have no default, since a load that is advancing should go on however long it takes.
+    transfer_timeout: _Seconds | None = None
+    wait_timeout: Annotated[float, Field(ge=0, le=1e6)] | None = None
     stall_timeout: _Seconds = 4
-    # Half of the 600 s in which vLLM must be ready.
-    wait_timeout: Annotated[float, Field(ge=0, le=1e6)] = 300
+    registry_timeout: _Seconds | None = None
+    # Kubernetes kills a pod 30 s after SIGTERM unless told otherwise, and the engine needs some of that time too.
+    drain_timeout: Annotated[float, Field(ge=0, le=1e6)] = 25
     storage_stall_timeout: _Seconds = 30
     max_upload_rate: ByteSize = ByteSize(0)
     topology: str = ""
@@ -123,6 +127,11 @@ class Settings(StorageSettings):
     def is_closed(self) -> bool:
         """With no credential, a process keeps to its own host, unless the user has opened it to the network."""
         return not (self.auth_token or self.auth_token_path or self.tls_mutual or self.trusted_network)
+
+    @property
+    def refit_timeout(self) -> float:
+        """Ranks that wait for each other in an update need a limit, since a server may be paused meanwhile."""
+        return self.transfer_timeout or 300
 
     def port_for_metrics(self, default: int) -> int | None:
         """Naming a port turns metrics on, unless they are expressly off."""

@@ -93,7 +93,7 @@ class WeightUpdater:
 
         if self._trainer.rank or not self._engines:
             return
-        timeout = self._trainer.settings.transfer_timeout
+        timeout = self._trainer.settings.refit_timeout
         urls = ray.get([engine.get_url.remote() for engine in self._engines], timeout=timeout)
         # An engine's further nodes have no URL. Like vime's own updaters, this keeps the requests in flight.
         update_vllm(self._trainer, [url for url in urls if url], pause="keep", optional=self._optional)

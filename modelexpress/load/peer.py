@@ -112,6 +112,7 @@ class _InPlace:
     """A model that the caller has built. It is a replica of one rank."""
 
     is_leader = True
+    start_limit = ""
 
     def __init__(
         self,

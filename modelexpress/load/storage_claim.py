@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 
@@ -34,6 +35,7 @@ class StorageClaim:
         self._watch_until = 0.0
         self._worker, self._registry, self._settings = worker, worker.registry, worker.settings
         self._source_id, self._owner = source_id, owner
+        self._limit = math.inf if worker.settings.wait_timeout is None else worker.settings.wait_timeout
         self._waiting_for = ""
         self._waiting_since: float | None = None
 
@@ -47,7 +49,7 @@ class StorageClaim:
             self._scope, self._waiting_for = scope, ""
         started = answered_at = time.monotonic()
         # While a known holder is at work, a restart of the registry or its store is no reason for a second load.
-        longest_outage = min(self._settings.storage_stall_timeout, self._settings.wait_timeout)
+        longest_outage = min(self._settings.storage_stall_timeout, self._limit)
         while True:
             self._worker.require_open()
             try:
@@ -58,7 +60,7 @@ class StorageClaim:
                     return "alone"
                 time.sleep(0.1)
                 continue
-            if answer.recovering and time.monotonic() - self._created < self._settings.wait_timeout:
+            if answer.recovering and time.monotonic() - self._created < self._limit:
                 time.sleep(_RECOVERY_PAUSE_SECONDS)
                 return "look"
             waited_for, self._waiting_for = self._waiting_for, answer.holder
@@ -76,7 +78,7 @@ class StorageClaim:
                 self._waiting_since = started
                 log.info("waiting for %s, which is reading %s from storage", plain(answer.holder), self._source_id)
             waited = time.monotonic() - self._waiting_since
-            if waited > self._settings.wait_timeout:
+            if waited > self._limit:
                 return "overdue"
             if time.monotonic() - started > _LOOK_SECONDS:
                 return "look"

@@ -23,6 +23,7 @@ class Target(Voter, Protocol):
     """The model that a load fills."""
 
     is_leader: bool  # One rank of the replica speaks for it.
+    start_limit: str  # A sentence that names the engine's own limits on a start, which a long wait can run into.
 
     @property
     def can_read_storage(self) -> bool: ...

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import random
 import threading
 import time
@@ -90,7 +91,11 @@ class Pull:
 
     def _watch(self) -> None:
         """Drops upstreams that hold the pull up, until it ends."""
-        started, limit, stall = time.monotonic(), self._settings.transfer_timeout, self._settings.stall_timeout
+        started, limit, stall = (
+            time.monotonic(),
+            self._settings.transfer_timeout or math.inf,
+            self._settings.stall_timeout,
+        )
         while not self._progress.ended.wait(min(_WATCH_SECONDS, limit)):
             if time.monotonic() - started > limit:
                 raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={limit:g} s", kind="timeout")

@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class SglangAdapter:
+    start_limit = "If SGLang gives up first, raise --dist-timeout."
+
     def __init__(self, load_config: Any, model: nn.Module, model_config: Any, device_config: Any) -> None:
         self.model = model
         self._load_config, self._model_config, self._device_config = load_config, model_config, device_config

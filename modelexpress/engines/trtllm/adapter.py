@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class TrtllmAdapter:
+    start_limit = ""
+
     def __init__(self, request: Request, model: nn.Module) -> None:
         self._request, self._model, self._ranks = request, model, Ranks(request)
         self._facts: dict[str, str] = {}

@@ -107,7 +107,7 @@ class ReceiveBuffer:
         holders = [PeerClient(offers[r].worker_id, offers[r].endpoint, settings, n) for n, r in enumerate(parts.ranks)]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
-        deadline = time.monotonic() + settings.transfer_timeout
+        deadline = time.monotonic() + settings.refit_timeout
         try:
             while len(receipts) < manifest.count:
                 pull = Pull(Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, self._worker)

@@ -58,7 +58,7 @@ class Run:
             now = time.monotonic()
             if not trouble and (expected or any(wanted and wanted in (s.version, s.upcoming) for s in statuses)):
                 hopeful_at = now
-            if now - hopeful_at > settings.stall_timeout or now - started > settings.transfer_timeout:
+            if now - hopeful_at > settings.stall_timeout or now - started > settings.refit_timeout:
                 held = ", ".join(sorted({status.version for status in statuses} - {"", wanted}))
                 late = f"{self._role} rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
                 uneven = "its ranks have not published it equally often. Publish it under a new name."

@@ -33,7 +33,7 @@ class TrainerClient(PeerClient):
 
     def slices(self, digest: str) -> list[OwnedSlice]:
         request = pb.TrainerRequest(worker_id=self.worker_id)
-        inventory = self._call("GetInventory", request, self._settings.transfer_timeout)
+        inventory = self._call("GetInventory", request, self._settings.refit_timeout)
         if packing.digest(inventory) != digest:
             raise SourceError("it has gone on to other tensors")
         return packing.inventory_from_wire(inventory)
@@ -41,7 +41,7 @@ class TrainerClient(PeerClient):
     def digests(self, publish_id: str, *, group: str = "", cuts: Sequence[packing.Cut] = ()) -> pb.Digests:
         wire = packing.cuts_to_wire(cuts)
         request = pb.DigestsRequest(worker_id=self.worker_id, publish_id=publish_id, group=group, cuts=wire)
-        answer: pb.Digests = self._call("GetDigests", request, self._settings.transfer_timeout)
+        answer: pb.Digests = self._call("GetDigests", request, self._settings.refit_timeout)
         if len(answer.of_cuts) != len(cuts):
             raise SourceError("its digests do not fit the request")
         return answer
@@ -49,7 +49,7 @@ class TrainerClient(PeerClient):
     def order(self, publish_id: str, items: Sequence[pb.OrderRequest.Item]) -> Sequence[pb.OrderResponse.Item]:
         for sent in ([pb.OrderRequest.Item(key=item.key, base=item.base) for item in items], items):
             request = pb.OrderRequest(worker_id=self.worker_id, publish_id=publish_id, items=sent)
-            answer: pb.OrderResponse = self._call("Order", request, self._settings.transfer_timeout)
+            answer: pb.OrderResponse = self._call("Order", request, self._settings.refit_timeout)
             if len(answer.items) == len(items):
                 return answer.items
         raise SourceError("its answer does not fit the order")
@@ -57,7 +57,7 @@ class TrainerClient(PeerClient):
     def wait_for_readers(self, version: str, collector: str) -> list[str]:
         request = pb.WaitRequest(worker_id=self.worker_id, version=version, collector=collector)
         # A little longer than a pull may take, so that one which runs out of time can say so.
-        return list(self._call("WaitForReaders", request, self._settings.transfer_timeout + ANSWER_SECONDS).failures)
+        return list(self._call("WaitForReaders", request, self._settings.refit_timeout + ANSWER_SECONDS).failures)
 
     @contextlib.contextmanager
     def hold_version(self, version: str, reader: str) -> Iterator[None]:

@@ -29,6 +29,8 @@ from modelexpress.settings import Settings
 
 
 class VllmAdapter(Ranks):
+    start_limit = "If vLLM gives up first, raise VLLM_ENGINE_READY_TIMEOUT_S."
+
     def __init__(self, config: Any, model_config: Any, prefix: str, storage: Storage) -> None:
         super().__init__(config, model_config)
         self._prefix, self._storage = prefix, storage

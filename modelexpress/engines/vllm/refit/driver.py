@@ -38,7 +38,7 @@ def update_vllm(
         raise SettingsError(f"urls must name vLLM servers, such as http://rollout:8000, not {urls!r}")
     if pause not in ("wait", "abort", "keep"):
         raise SettingsError(f"pause must be wait, abort or keep, not {pause!r}")
-    timeout = _PHASES * trainer.settings.transfer_timeout + _MARGIN_SECONDS
+    timeout = _PHASES * trainer.settings.refit_timeout + _MARGIN_SECONDS
     servers = [_Server(url.rstrip("/"), api_key, timeout) for url in addresses]
     trainer.wait()
     version, init_info = trainer.version, {"run": trainer.run, "version_id": trainer.version, "optional": optional}

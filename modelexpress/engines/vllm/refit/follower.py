@@ -23,7 +23,7 @@ class Follower:
     def __init__(self, run: str, model: nn.Module, optional: str, reader: str) -> None:
         settings = Settings()
         self.receiver, self.optional, self.plan = Receiver(run, process_worker(settings)), optional, Plan([], [])
-        self._model, self._reader, self._timeout = model, reader, settings.transfer_timeout
+        self._model, self._reader, self._timeout = model, reader, settings.refit_timeout
         self._last: Future[Publication] | None = None
         self._ahead = ""  # The version that `_last` is for, until an update has taken it.
 

@@ -60,7 +60,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         self._agreement(across_dp=False).on(lambda: self._follow(init_info))
 
     def _agreement(self, *, across_dp: bool) -> Agreement:
-        timeout = Settings().transfer_timeout + _VOTE_MARGIN_SECONDS
+        timeout = Settings().refit_timeout + _VOTE_MARGIN_SECONDS
         return Agreement(Ranks(self.vllm_config, self.model_config, timeout, across_dp=across_dp), "failed")
 
     def _follow(self, info: ModelExpressWeightTransferInitInfo) -> None:
