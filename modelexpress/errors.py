@@ -43,6 +43,10 @@ class StoreError(RegistryError):
     """The registry's store did not answer."""
 
 
+class ReviewError(RegistryError):
+    """The registry cannot tell for now whether a ServiceAccount token is good."""
+
+
 class LimitError(ModelExpressError):
     """Something is larger than modelexpress.limits allows."""
 

@@ -13,7 +13,13 @@ from modelexpress.errors import SettingsError
 DEFAULT_REGISTRY_PORT = 8001
 
 # Names from existing deployments. Each wins over the MX_* name of the same setting.
-OLDER_NAMES = {"server_address": "MODEL_EXPRESS_URL", "log_level": "MODEL_EXPRESS_LOG_LEVEL"}
+OLDER_NAMES = {
+    "server_address": "MODEL_EXPRESS_URL",
+    "log_level": "MODEL_EXPRESS_LOG_LEVEL",
+    "service_accounts": "MODEL_EXPRESS_SECURITY_ALLOWED_SERVICE_ACCOUNTS",
+    "token_audience": "MODEL_EXPRESS_SECURITY_TOKEN_AUDIENCES",
+}
+ACCOUNT_PREFIX = "system:serviceaccount:"
 TOKEN_PATTERN = r"[!-~]+"
 
 _HOST = r"\[[0-9a-fA-F:.]+\]|[\w.-]+"
@@ -84,6 +90,9 @@ class Settings(StorageSettings):
     server_address: str = ""
     auth_token: SecretStr = SecretStr("")
     auth_token_path: str = ""
+    service_accounts: str = ""
+    token_audience: str = "modelexpress"
+    kubernetes_dir: str = "/var/run/secrets/kubernetes.io/serviceaccount"
     tls_dir: str = ""
     tls_mutual: Annotated[bool, _Lower] = False
     trusted_network: Annotated[bool, _Lower] = False
@@ -138,6 +147,29 @@ class Settings(StorageSettings):
         enabled = bool(self.metrics_port) if self.metrics_enabled is None else self.metrics_enabled
         return self.metrics_port or default if enabled else None
 
+    @field_validator("service_accounts")
+    @classmethod
+    def _check_accounts(cls, text: str) -> str:
+        names = [name.removeprefix(ACCOUNT_PREFIX).replace("/", ":") for name in _items(text)]
+        if (text and not names) or not all(re.fullmatch(r"[a-z0-9-]+:[a-z0-9.-]+", name) for name in names):
+            raise SettingsError("expected namespace:name for each ServiceAccount, such as inference:vllm,rl:trainer")
+        return ",".join(names)
+
+    @property
+    def accounts(self) -> list[str]:
+        return _items(self.service_accounts)
+
+    @field_validator("token_audience")
+    @classmethod
+    def _check_audiences(cls, text: str) -> str:
+        if not _items(text):
+            raise SettingsError("expected the audience of the workers' projected tokens, such as modelexpress")
+        return text
+
+    @property
+    def audiences(self) -> list[str]:
+        return _items(self.token_audience)
+
     @field_validator("server_address")
     @classmethod
     def _check_address(cls, text: str) -> str:
@@ -187,6 +219,10 @@ class Settings(StorageSettings):
         if text and not re.fullmatch(TOKEN_PATTERN, text):
             raise SettingsError("expected printable ASCII without spaces")
         return SecretStr(text)
+
+
+def _items(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _labels(text: str) -> dict[str, str]:

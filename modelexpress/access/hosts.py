@@ -19,7 +19,7 @@ HOW_TO_OPEN = (
 
 def require_may_listen(host: str, settings: Settings) -> None:
     tokens(settings)  # An unusable token file is reported now, and not to each caller.
-    if settings.is_closed and not is_loopback(host):
+    if settings.is_closed and not settings.accounts and not is_loopback(host):
         raise SettingsError(f"with no token, the registry listens only on loopback, and not on {host}. {HOW_TO_OPEN}")
 
 

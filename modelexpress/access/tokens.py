@@ -4,12 +4,16 @@ import hmac
 import re
 from collections.abc import Iterable, Sequence
 
+from modelexpress.access.accounts import claims
 from modelexpress.access.rotation import Rotating
 from modelexpress.errors import SettingsError
 from modelexpress.settings import TOKEN_PATTERN, Settings
 
 REFUSAL = "the token is missing or wrong; set MX_AUTH_TOKEN or MX_AUTH_TOKEN_PATH as on the server"
 _LONGEST_FILE = 16 << 10
+
+Metadata = tuple[tuple[str, str], ...]
+_Received = Iterable[Sequence[str | bytes]] | None
 
 
 @Rotating
@@ -36,12 +40,25 @@ def tokens(settings: Settings) -> list[str]:
     return [settings.auth_token.get_secret_value()] if settings.auth_token else []
 
 
-def credentials(settings: Settings) -> tuple[tuple[str, str], ...]:
-    return tuple(("authorization", f"Bearer {token}") for token in tokens(settings)[:1])
+def is_service_account(settings: Settings) -> bool:
+    """Such a token is its pod's own, so no other worker could check it, and none may see it."""
+    return any(map(claims, tokens(settings)[:1]))
 
 
-def is_allowed(settings: Settings, metadata: Iterable[Sequence[str | bytes]] | None) -> bool:
-    if not (accepted := tokens(settings)):
-        return True
-    given = next((str(value) for key, value in metadata or () if key == "authorization"), "").encode(errors="replace")
-    return any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in accepted)
+def bearer(token: str) -> Metadata:
+    return (("authorization", f"Bearer {token}"),)
+
+
+def credentials(settings: Settings) -> Metadata:
+    return bearer(found[0]) if (found := tokens(settings)) else ()
+
+
+def shown(metadata: _Received) -> str:
+    """The caller's token, or nothing."""
+    header = next((str(value) for key, value in metadata or () if key == "authorization"), "")
+    scheme, _, token = header.partition(" ")
+    return token if scheme.lower() == "bearer" else ""
+
+
+def is_ours(token: str, settings: Settings) -> bool:
+    return any(hmac.compare_digest(token.encode(errors="replace"), ours.encode()) for ours in tokens(settings))

@@ -10,13 +10,14 @@ from google.protobuf.message import DecodeError
 
 from modelexpress import limits, p2p_pb2
 from modelexpress.access.tls import PEER_NAME
-from modelexpress.access.tokens import credentials
+from modelexpress.access.tokens import Metadata
 from modelexpress.errors import BusyError, ConnectionLostError, IdentityError, SettingsError, SourceError
 from modelexpress.identity.difference import difference_text
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.weights import Weights
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.registry.client.keyring import keyring
 from modelexpress.registry.client.trust import require_trusted
 from modelexpress.registry.convert import from_wire
 from modelexpress.registry.rpc import explain, open_channel
@@ -38,6 +39,7 @@ class PeerClient:
         self.worker_id, self.endpoint, self.part = worker_id, endpoint, part
         self._request = pb.ShareRequest(worker_id=worker_id)
         self._settings = settings
+        self._credentials: Metadata = ()
 
     def __str__(self) -> str:
         return f"source {plain(self.worker_id)}"
@@ -53,7 +55,7 @@ class PeerClient:
     def lease(self) -> Iterator[tuple[pb.Grant, Iterator[pb.Availability]]]:
         """Yields the grant, and a stream of the source's availability, which raises SourceError when the lease ends."""
         with self._stub() as stub:
-            events = stub.Lease(self._request, metadata=credentials(self._settings))
+            events = stub.Lease(self._request, metadata=self._credentials)
             try:
                 try:
                     first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
@@ -67,6 +69,7 @@ class PeerClient:
     def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
         require_trusted(self.address.host, self._settings)
         with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
+            self._credentials = keyring(self._settings).credentials_for(channel, self.endpoint, ANSWER_SECONDS)
             yield service(channel)
 
 
@@ -76,7 +79,7 @@ class Source(PeerClient):
     def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
         super().__init__(worker_id, endpoint, settings)
         with self._stub() as stub:
-            self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, credentials(settings))
+            self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, self._credentials)
         self.manifest = Manifest.from_wire(self.description.manifest)
 
     def check_identity(self, identity: SourceIdentity, rank: int) -> None:
@@ -92,7 +95,7 @@ class Source(PeerClient):
     def check_layout(self, weights: Weights) -> None:
         if self.manifest.layout_digest != weights.layout.digest:
             with self._stub() as stub:
-                layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, credentials(self._settings)))
+                layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, self._credentials))
             raise SourceError(f"its layout differs: {weights.layout.first_difference(layout)}")
         weights.scalar_writes(self.manifest)
 

@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 import grpc
 
 from modelexpress.access import tokens
-from modelexpress.errors import BusyError, TransportError
+from modelexpress.errors import BusyError, RegistryError, TransportError
 from modelexpress.pieces.layout import Layout
 from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.client.keyring import keyring
 from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.serve.leases import Leases
 from modelexpress.settings import Address, Settings
@@ -18,8 +19,8 @@ from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.contract import Exporter
 from modelexpress.transport.ports import bind_address, first_free
 from modelexpress.transport.tcp.server import TcpServer
+from modelexpress.wire import access_pb2, access_pb2_grpc, peer_pb2_grpc
 from modelexpress.wire import peer_pb2 as pb
-from modelexpress.wire import peer_pb2_grpc
 
 # Each lease is an open call, and a trainer's rank 0 has another for each rank that is pulling.
 _MOST_CALLS = 20_000
@@ -45,9 +46,10 @@ class Server:
             maximum_concurrent_rpcs=_MOST_CALLS,
         )
         peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self.shares, settings), self.grpc)  # type: ignore[arg-type]
+        access_pb2_grpc.add_GreetingServiceServicer_to_server(self, self.grpc)  # type: ignore[arg-type]
         self._registry, self._settings = registry, settings
         self._lock = threading.Lock()
-        self._endpoint, self._is_closed = "", False
+        self._endpoint, self._closed = "", threading.Event()
 
     def listen(self) -> str:
         """Returns our endpoint. The ports open only now, because our address needs the registry's name to resolve."""
@@ -63,24 +65,33 @@ class Server:
                 raise OSError(f"port {port} is in use") from None
 
         with self._lock:
-            if self._is_closed:
+            if self._closed.is_set():
                 raise TransportError("this worker has been closed")
             if not self._endpoint:
                 self.tcp.listen(host)
                 port = first_free(self._settings.worker_grpc_port, bind)
                 self.grpc.start()
                 self._endpoint = str(Address(host, port))
+                if tokens.is_service_account(self._settings):
+                    DaemonExecutor().submit(keyring(self._settings).keep_fresh, self._closed)
             return self._endpoint
+
+    def Greet(self, greeting: access_pb2.Greeting, context: grpc.ServicerContext) -> access_pb2.Proofs:
+        try:
+            return keyring(self._settings).answer(greeting, self._endpoint)
+        except RegistryError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
+            self._closed.set()
         self.grpc.stop(None)
         self.tcp.close()
 
 
 def check_call(context: grpc.ServicerContext, settings: Settings, *, is_for_us: bool) -> None:
-    if not tokens.is_allowed(settings, context.invocation_metadata()):
+    token = tokens.shown(context.invocation_metadata())
+    if tokens.tokens(settings) and not (tokens.is_ours(token, settings) or keyring(settings).admits(token)):
         context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
     if not is_for_us:
         context.abort(grpc.StatusCode.NOT_FOUND, "it has withdrawn, or another worker now has its port")

@@ -7,7 +7,6 @@ from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
 from modelexpress import limits
-from modelexpress.access.tokens import credentials
 from modelexpress.errors import SourceError
 from modelexpress.pull.peer_client import ANSWER_SECONDS, PeerClient
 from modelexpress.refit import packing
@@ -22,7 +21,7 @@ class TrainerClient(PeerClient):
 
     def _call(self, method: str, request: object, timeout: float) -> Any:
         with self._stub(TrainerServiceStub) as stub:
-            return getattr(stub, method)(request, timeout, credentials(self._settings))
+            return getattr(stub, method)(request, timeout, self._credentials)
 
     def status(self, caller: pb.TrainerStatus | None = None) -> pb.TrainerStatus:
         request = pb.TrainerRequest(worker_id=self.worker_id, caller=caller)
@@ -65,7 +64,7 @@ class TrainerClient(PeerClient):
         outbox: queue.SimpleQueue[pb.Hold | None] = queue.SimpleQueue()
         outbox.put(pb.Hold(worker_id=self.worker_id, version=version, reader=reader))
         with self._stub(TrainerServiceStub) as stub:
-            answers = stub.HoldVersion(iter(outbox.get, None), metadata=credentials(self._settings))
+            answers = stub.HoldVersion(iter(outbox.get, None), metadata=self._credentials)
             failure = ""
             try:
                 try:

@@ -17,6 +17,7 @@ from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.registry.convert import to_wire
 from modelexpress.registry.rpc import explain, open_channel
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
+from modelexpress.wire.access_pb2_grpc import KeyServiceStub
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 
 _Identity = SourceIdentity | pb.SourceIdentity
@@ -55,6 +56,10 @@ class Connection:
         """None from a registry that has only upstream's four calls."""
         return self._call(SwarmServiceStub, method, request, timeout)
 
+    def call_keys(self, method: str, request: object, timeout: float | None = None) -> Any:
+        """None from a registry that has no keys for workers."""
+        return self._call(KeyServiceStub, method, request, timeout)
+
     def _call(self, stub: type, method: str, request: object, timeout: float | None) -> Any:
         """Every call may safely be repeated."""
         started, patience, pause, cause = time.monotonic(), timeout or self.patience, 0.01, ""
@@ -68,7 +73,7 @@ class Connection:
                 break
             except grpc.RpcError as error:
                 code, cause = error.code(), cause or explain(error)
-                if code == grpc.StatusCode.UNIMPLEMENTED and stub is SwarmServiceStub:
+                if code == grpc.StatusCode.UNIMPLEMENTED and stub is not P2pServiceStub:
                     response = None
                     break
                 if code not in _OUTAGES:

@@ -18,13 +18,14 @@ from modelexpress.errors import RegistryError, StoreError
 from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.registry.server import metrics
 from modelexpress.registry.server.gate import Gate
+from modelexpress.registry.server.keys import KeyService
 from modelexpress.registry.server.records import P2pService
 from modelexpress.registry.server.swarms import SwarmService
 from modelexpress.registry.stores.contract import Store
 from modelexpress.registry.stores.memory_store import MemoryStore
 from modelexpress.settings import Address, Settings
 from modelexpress.swarm.timing import heartbeat_delay
-from modelexpress.wire import swarm_pb2, swarm_pb2_grpc
+from modelexpress.wire import access_pb2_grpc, swarm_pb2, swarm_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
     server = grpc.aio.server(interceptors=[Gate(settings)], options=server_options(limits.MESSAGE_BYTES))
     p2p_pb2_grpc.add_P2pServiceServicer_to_server(keeper.service, server)  # type: ignore[arg-type]
     swarm_pb2_grpc.add_SwarmServiceServicer_to_server(keeper.swarm, server)  # type: ignore[arg-type]
+    access_pb2_grpc.add_KeyServiceServicer_to_server(KeyService(store, settings), server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(keeper.health, server)
     reflection.enable_server_reflection([_P2P, _SWARM, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -112,6 +114,7 @@ def embedded(settings: Settings, host: str = "127.0.0.1") -> Iterator[Address]:
     thread = threading.Thread(target=loop.run_forever, name="mx-registry", daemon=True)
     thread.start()
     stack = contextlib.AsyncExitStack()
+    settings = settings.model_copy(update={"service_accounts": ""})  # Those are for the fleet's registry.
     try:
         start = stack.enter_async_context(serving(Address(host, 0), MemoryStore(), settings))
         yield asyncio.run_coroutine_threadsafe(start, loop).result()

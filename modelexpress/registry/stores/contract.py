@@ -78,6 +78,9 @@ class Store(Protocol):
     async def is_recovering(self) -> bool:
         """Whether it has just lost its data, so that sources may exist that it does not list yet."""
 
+    async def secret(self, proposal: bytes) -> bytes:
+        """The same for all registries on this store: the first that was proposed."""
+
     async def close(self) -> None: ...
 
     async def put(self, entry: Entry, record: bytes) -> bool:

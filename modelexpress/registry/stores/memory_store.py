@@ -17,6 +17,7 @@ T = TypeVar("T")
 class MemoryStore:
     def __init__(self, most: int = limits.RECORDS) -> None:
         self._most = most
+        self._secret = b""
         self._records: dict[str, bytes] = {}
         self._indexes: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         self._memberships: defaultdict[str, SwarmMembers] = defaultdict(SwarmMembers)
@@ -31,6 +32,10 @@ class MemoryStore:
 
     async def is_recovering(self) -> bool:
         return False  # It cannot tell a restart from a first start, which must not wait.
+
+    async def secret(self, proposal: bytes) -> bytes:
+        self._secret = self._secret or proposal
+        return self._secret
 
     async def close(self) -> None:
         pass

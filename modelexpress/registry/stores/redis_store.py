@@ -6,6 +6,7 @@ swarm:SWARM    hash of notes: `m/WORKER` is a member, or null if it has left, an
 changes:SWARM  those fields by the time of their last change, so that a registry reads only what is new to it
 notes          every [swarm, field] by the time after which it may go
 claim:NAME     a claim, which expires by itself
+secret         from which the keys of workers with ServiceAccount tokens are derived
 alive          missing if the data is new or lost, or no registry has reached it for a while
 recovering     set for a few seconds by the registry that notices that
 """
@@ -37,6 +38,7 @@ if redis.call('EXISTS', P..'alive') == 0 then redis.call('SET', P..'recovering',
 redis.call('SET', P..'alive', 1, 'EX', 10)
 return {redis.call('EXISTS', P..'recovering'), redis.call('TIME')}
 """
+_SECRET = " redis.call('SET', P..'secret', ARGV[1], 'NX') return redis.call('GET', P..'secret')"
 _BEAT = """
 local indexes = redis.call('HGET', P..'record:'..ARGV[1], 'indexes')
 if not indexes then return 0 end
@@ -133,6 +135,9 @@ class RedisStore:
         if self._clock_offset is None or not -0.5 < offset - self._clock_offset < 0:
             self._clock_offset = offset
         return bool(recovering)
+
+    async def secret(self, proposal: bytes) -> bytes:
+        return bytes(await self._run(_SECRET, proposal))
 
     async def close(self) -> None:
         await self._link.close()
