@@ -10,7 +10,7 @@ import trustme
 
 from benchmarks.contenders import LOOPBACK, Fleet, gloo, ours_on_one_host, plain_sockets, upstream
 from benchmarks.rows import Row, at_least, at_most
-from modelexpress.model.memory import HostMemory
+from modelexpress.pieces.regions import HostMemory
 from modelexpress.selftest.sockets import SETUPS
 from modelexpress.transport.tcp.link import TcpLink
 from tests.support.servers import certificates

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from google.protobuf.message import DecodeError
 
 from modelexpress import limits
 from modelexpress.caches.scan import Entry, File
 from modelexpress.errors import CacheError
-from modelexpress.model.memory import host_buffer
+from modelexpress.pieces.store import BufferStore
 from modelexpress.wire.artifacts_pb2 import CacheIndex
 
 ARCHIVE_VERSION = 1
@@ -38,7 +37,11 @@ def within_limits(entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry in kept]
 
 
-def pack(entries: list[Entry]) -> torch.Tensor:
+def empty(nbytes: int) -> BufferStore:
+    return BufferStore("the archive", nbytes)
+
+
+def pack(entries: list[Entry]) -> BufferStore:
     """Raises if a file is not as it was found."""
     index, files = CacheIndex(version=ARCHIVE_VERSION), []
     for kind, root, found in entries:
@@ -48,8 +51,8 @@ def pack(entries: list[Entry]) -> torch.Tensor:
             index.caches[-1].files.add(**file._asdict())
             files.append((root, file))
     head = _LENGTH.pack(index.ByteSize()) + index.SerializeToString()
-    archive = host_buffer(len(head) + sum(file.size for _, file in files))
-    view = archive.numpy().data
+    archive = empty(len(head) + sum(file.size for _, file in files))
+    view = archive.buffer
     view[: len(head)], rest = head, view[len(head) :]
     for root, file in files:
         _read(root, file, rest[: file.size])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelexpress import limits
 from modelexpress.caches import archive, scan
-from modelexpress.caches.fetch import PATIENCE_SECONDS, SIZE_HINT, as_weights, fetch
+from modelexpress.caches.fetch import PATIENCE_SECONDS, SIZE_HINT, fetch
 from modelexpress.caches.host import Host
 from modelexpress.caches.install import install
 from modelexpress.caches.kinds import Kind
@@ -48,7 +48,7 @@ class Exchange:
 
     def install(self) -> None:
         started, source_id = time.monotonic(), self._identity.mx_source_id
-        with self._host.turn_to_install(self._slot, PATIENCE_SECONDS) as installed:
+        with self._host.installing(self._slot, PATIENCE_SECONDS) as installed:
             if installed is None:
                 return
             if not (fetched := fetch(self._identity, self._slot, self._worker, only_for_slot=bool(installed))):
@@ -59,7 +59,7 @@ class Exchange:
                 )
                 log.info('caches not installed: id=%s reason="%s"', source_id, plain(reason))
                 return
-            added = install(archive.unpack(fetched.archive.numpy().data), self._roots)
+            added = install(archive.unpack(fetched.archive), self._roots)
             installed += [self._slot, *fetched.slots]
         kinds, size = ",".join(f"{kind}:{count}" for kind, count in added.items()), size_text(len(fetched.archive))
         line = 'caches installed: id=%s source=%s bytes="%s" new_files=%s seconds=%.2f'
@@ -77,8 +77,8 @@ class Exchange:
 
     def _keep_sharing(self) -> None:
         """Every rank waits here, so that another takes over if the one that shares goes away."""
-        with contextlib.closing(self._host.sharing()) as turn:
-            while not turn.take():
+        with contextlib.closing(self._host.sharing()) as lock:
+            while not lock.take():
                 if self._closed.wait(_FIRST_DELAY):
                     return
             delay = _FIRST_DELAY
@@ -112,10 +112,10 @@ class Exchange:
     def _publish(self, slots: list[str], entries: list[scan.Entry]) -> None:
         require_guard(self._worker)  # The registry may have been down, or another, when we started.
         packed = archive.pack(entries)
-        weights, notes = as_weights(packed), {labels.SLOTS: " ".join(slots)[: limits.STRING_LENGTH]}
-        self._replace(Shard(self._identity, 0, weights, weights.take_manifest(), {SIZE_HINT: str(len(packed))}, notes))
+        nbytes, notes = len(packed.buffer), {labels.SLOTS: " ".join(slots)[: limits.STRING_LENGTH]}
+        self._replace(Shard(self._identity, 0, packed, packed.take_manifest(), {SIZE_HINT: str(nbytes)}, notes))
         count = sum(len(entry.files) for entry in entries)
-        log.info('caches shared: id=%s files=%d bytes="%s"', self._identity.mx_source_id, count, size_text(len(packed)))
+        log.info('caches shared: id=%s files=%d bytes="%s"', self._identity.mx_source_id, count, size_text(nbytes))
 
     def _replace(self, shard: Shard | None) -> None:
         with self._lock:

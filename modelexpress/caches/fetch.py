@@ -1,15 +1,12 @@
-"""Pulls an archive, as weights of one tensor."""
+"""Pulls an archive, as a store of one buffer."""
 
 import time
 from typing import NamedTuple
 
-import torch
-
 from modelexpress import limits, p2p_pb2
+from modelexpress.caches.archive import empty
 from modelexpress.errors import CacheError, LoadError, SourceError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.model.memory import host_buffer
-from modelexpress.model.weights import Weights
 from modelexpress.pull.find import living_first, reach
 from modelexpress.pull.loop import Pull
 from modelexpress.registry import labels
@@ -24,13 +21,9 @@ _LISTED, _TRIED = 256, 3
 
 
 class Fetched(NamedTuple):
-    archive: torch.Tensor
+    archive: memoryview
     source: str
     slots: list[str]
-
-
-def as_weights(archive: torch.Tensor) -> Weights:
-    return Weights({"the archive": archive}, {})
 
 
 def fetch(identity: SourceIdentity, slot: str, worker: Worker, *, only_for_slot: bool) -> Fetched | None:
@@ -66,7 +59,7 @@ def _candidates(identity: SourceIdentity, slot: str, worker: Worker) -> list[p2p
     return living_first(sorted(refs, key=lambda ref: (slot not in _slots(ref), ref.worker_id)), worker.settings)
 
 
-def _pull(identity: SourceIdentity, worker_id: str, worker: Worker, deadline: float) -> torch.Tensor:
+def _pull(identity: SourceIdentity, worker_id: str, worker: Worker, deadline: float) -> memoryview:
     # A network that is trusted with weights is not thereby trusted with code.
     settings = worker.settings.model_copy(update={"trusted_network": False})
     source = reach(worker.registry, identity, 0, worker_id, settings)
@@ -74,13 +67,13 @@ def _pull(identity: SourceIdentity, worker_id: str, worker: Worker, deadline: fl
     if not (size.isascii() and size.isdigit() and len(size) < 20 and int(size)):
         raise SourceError("it does not say how large its archive is")
     limits.check("the size of its archive", int(size), limits.CACHE_BYTES, SourceError)
-    archive, failures = host_buffer(int(size)), dict[str, str]()
-    source.check_layout(weights := as_weights(archive))
-    shard = Shard(identity, 0, weights, source.manifest, {SIZE_HINT: size})
+    archive, failures = empty(int(size)), dict[str, str]()
+    source.check_layout(archive)
+    shard = Shard(identity, 0, archive, source.manifest, {SIZE_HINT: size})
     settings = settings.model_copy(update={"transfer_timeout": deadline - time.monotonic()})
     complete, relay = Pull(shard, [source], {}, failures, worker, settings).run()
     if relay:
         relay.withdraw()
     if not complete:
         raise SourceError(failures.get(worker_id, "it did not send all of its archive"))
-    return archive
+    return archive.buffer

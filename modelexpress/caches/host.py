@@ -59,7 +59,7 @@ class Host:
             return lock.take()
 
     @contextlib.contextmanager
-    def turn_to_install(self, slot: str, patience: float) -> Iterator[list[str] | None]:
+    def installing(self, slot: str, patience: float) -> Iterator[list[str] | None]:
         """None if another rank has just done it, or tried. Otherwise the slots just installed, to be added to."""
         arrived = time.time()
         with contextlib.closing(Lock(self._own / "installing")) as lock:

@@ -132,12 +132,12 @@ def _nixl(settings: Settings) -> Check:
 
 
 def probe_nixl() -> None:
-    from modelexpress.model.device.accelerator import HOST
+    from modelexpress.pieces.regions import HOST_DEVICE
     from modelexpress.transport.nixl.agent import Agent, backend_name
 
     settings = Settings()
     try:
-        agent = Agent(settings, HOST, serving=False)
+        agent = Agent(settings, HOST_DEVICE, serving=False)
     except ModelExpressError as error:
         sys.exit(str(error))
     plugins = ", ".join(sorted(agent.native.getAvailPlugins()))

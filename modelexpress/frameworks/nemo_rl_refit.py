@@ -9,6 +9,7 @@ import torch
 
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.frameworks.live_model import DroppedWrites, allow_generating, refuse_to_generate
+from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.refit import names
 from modelexpress.refit.receiver.receiver import Receiver, Tensors
 from modelexpress.refit.run.run import Run
@@ -55,7 +56,7 @@ class CheckpointEngine:
     def init_rollout_process_group(
         self, *, rollout_rank: int, train_world_size: int, rollout_world_size: int, metadata: _Metadata
     ) -> None:
-        run, worker = self._join(metadata), Worker(self._settings)
+        run, worker = self._join(metadata), Worker(self._settings, device_in_use())
         self._owned.callback(worker.close)
         receiver = Receiver(run, worker)
         self._owned.callback(receiver.close)

@@ -13,6 +13,7 @@ from modelexpress.load.report import LoadReport
 from modelexpress.load.steps import Load
 from modelexpress.load.vote import Ballot
 from modelexpress.model.backup import Backup
+from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.model.discover import Model, check_model, discover, require_memory
 from modelexpress.model.gaps import without_gaps
 from modelexpress.model.weights import Weights
@@ -29,7 +30,7 @@ class Peer:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self._worker = Worker(self._settings) if self._settings.server_address else None
+        self._worker = Worker(self._settings, device_in_use()) if self._settings.server_address else None
         self._calls = Calls()
 
     def __enter__(self) -> "Peer":
@@ -51,7 +52,7 @@ class Peer:
         """Offers weights that are already in place. Readers refuse them if they change afterwards."""
         with self._calls.under_way():
             self._check(identity, rank, weights)
-            worker, (state, _) = self._worker or Worker(self._settings), _discover(weights)
+            worker, (state, _) = self._worker or Worker(self._settings, device_in_use()), _discover(weights)
             shard = Shard(identity, rank, state, state.take_manifest())
             older = [share for share in worker.shares if (share.shard.identity, share.shard.rank) == (identity, rank)]
             worker.offer(shard, peer_pb2.Summary())
@@ -71,7 +72,12 @@ class Peer:
                 raise SettingsError(f"fallback must be a function that loads the weights, not {fallback!r}")
             self._withdraw_shares_of(weights)
             target = _InPlace(
-                lambda: self._worker or Worker(self._settings), identity, rank, weights, fallback, self._calls
+                lambda: self._worker or Worker(self._settings, device_in_use()),
+                identity,
+                rank,
+                weights,
+                fallback,
+                self._calls,
             )
             return Load(target).finish()
 

@@ -3,8 +3,8 @@
 import tempfile
 
 from modelexpress.errors import WeightsError
-from modelexpress.model.channels import Channels
 from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import Channels
 
 _IN_MEMORY = 32 << 20
 

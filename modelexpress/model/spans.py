@@ -8,23 +8,19 @@ import torch
 
 from modelexpress.errors import WeightsError
 from modelexpress.pieces.fragments import Ints, addresses
+from modelexpress.pieces.regions import Spans, merge
 
 
 @dataclass(frozen=True)
-class Spans:
-    """Arrays, not objects: a model may hold 100,000 tensors, and this runs at start-up."""
-
-    devices: list[torch.device]  # A region is all the spans of one device.
+class TensorSpans(Spans):
+    devices: list[torch.device]  # One for each region.
     forms: list[str]  # The distinct combinations of device, dtype, shape and stride.
     views: Ints  # A row for each tensor: form, span (-1 if it has no bytes), offset in the span.
-    region: Ints  # From here on, one entry for each span.
-    address: Ints
-    size: Ints
     # Keeps the memory alive even if a tensor is given other data.
     storages: list[torch.UntypedStorage]
 
 
-def find_spans(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Spans:
+def find_spans(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> TensorSpans:
     """The result depends on the order of `names` and not on where the tensors happen to lie."""
     devices: list[torch.device] = []
     form_index: dict[tuple[object, ...], int] = {}
@@ -62,17 +58,8 @@ def find_spans(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Spans:
     views = np.stack([form_of, np.full_like(form_of, -1), np.zeros_like(form_of)], axis=1)
     views[order, 1] = np.repeat(np.argsort(ranking), np.diff(opens, append=order.size))
     views[order, 2] = start[order] - start[lowest][views[order, 1]]
-    return Spans(
-        devices, [form[0] for form in forms], views, region[lowest], start[lowest], ends - line[lowest], storages
-    )
-
-
-def merge(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
-    """For ranges sorted by start: where each group of overlapping ones opens, and the group's end."""
-    if not starts.size:
-        return starts, ends
-    opens = np.flatnonzero(np.concatenate([[True], starts[1:] >= np.maximum.accumulate(ends)[:-1]]))
-    return opens, np.maximum.reduceat(ends, opens)
+    texts = [form[0] for form in forms]
+    return TensorSpans(region[lowest], start[lowest], ends - line[lowest], devices, texts, views, storages)
 
 
 def _describe(name: str, tensor: torch.Tensor, devices: list[torch.device]) -> tuple[str, int, int]:

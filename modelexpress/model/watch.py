@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.store import PieceStore
 
 # Torch has no hook for a storage that moves. These are the methods through which Python code moves one.
 _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
@@ -23,8 +23,10 @@ os.register_at_fork(after_in_child=_watches.clear)
 class MemoryWatch:
     """Calls `on_loss` with a tensor's name: before its memory goes where Python code frees it, else soon after."""
 
-    def __init__(self, weights: Weights, on_loss: Callable[[str], None]) -> None:
-        self._weights, self._on_loss = weights, on_loss
+    def __init__(
+        self, weights: PieceStore, storages: list[torch.UntypedStorage], on_loss: Callable[[str], None]
+    ) -> None:
+        self._weights, self._storages, self._on_loss = weights, storages, on_loss
         self._wake, self._is_closed = threading.Event(), False
         _wrap_moving_methods()
         _watches.add(self)
@@ -47,7 +49,7 @@ class MemoryWatch:
 
     @functools.cached_property
     def _names_by_storage(self) -> dict[int, str]:
-        pairs = zip(list(self._weights.spans.storages), self._weights.layout.names, strict=False)
+        pairs = zip(list(self._storages), self._weights.layout.names, strict=False)
         return {storage._cdata: name for storage, name in pairs}
 
     def _poll(self) -> None:

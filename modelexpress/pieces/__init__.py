@@ -1,4 +1,4 @@
-"""Describes bytes without holding them: how they are cut into pieces, their layout, and their digests.
+"""Bytes as pieces: their layout, how they are cut, their digests, and the `PieceStore` that holds them.
 
 It may use NumPy, but not torch.
 """

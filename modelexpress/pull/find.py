@@ -11,7 +11,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import BusyError, NoSourceError, SourceError
 from modelexpress.identity.checkpoint.revision import advice
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.store import PieceStore
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import Connection
@@ -45,7 +45,7 @@ class Finder:
                 break
         raise self.nothing_left()
 
-    def with_same_layout(self, sources: list[Source], weights: Weights) -> list[Source]:
+    def with_same_layout(self, sources: list[Source], weights: PieceStore) -> list[Source]:
         refused: dict[str, str] = {}  # By layout digest, so that each layout is fetched once.
         for source in sources:
             digest = source.manifest.layout_digest
@@ -90,11 +90,11 @@ class Finder:
                 self.failures.setdefault(ref.worker_id, why)
         random.Random().shuffle(refs)
         seen: Counter[str] = Counter()
-        turns = {}
+        places = {}
         for ref in living_first(refs, self._settings):
             seen[manifest := ref.topology.get(labels.MANIFEST, "")] += 1
-            turns[ref.worker_id] = seen[manifest]
-        return sorted(turns, key=turns.__getitem__)
+            places[ref.worker_id] = seen[manifest]
+        return sorted(places, key=places.__getitem__)
 
     def _ask(self, worker_ids: list[str]) -> list[Source]:
         ask = functools.partial(reach, self._registry, self._identity, self._rank, settings=self._settings)

@@ -57,7 +57,7 @@ class Pull:
         random.Random().shuffle(self._holders)
         self._worker, self._registry, self._settings = worker, worker.registry, settings or worker.settings
         self._progress = PullProgress(shard.weights, shard.manifest, receipts)
-        self._dialer = Dialer(shard.weights, self._settings)
+        self._dialer = Dialer(shard.weights, worker.transports)
         self._lock = threading.RLock()  # A signal handler may interrupt us while its thread holds this.
         self._upstreams: dict[str, Upstream] = {}
         self._unreported: list[str] = []

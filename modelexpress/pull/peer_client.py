@@ -14,9 +14,9 @@ from modelexpress.access.tokens import Metadata
 from modelexpress.errors import BusyError, ConnectionLostError, IdentityError, SettingsError, SourceError
 from modelexpress.identity.difference import difference_text
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.model.weights import Weights
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.store import PieceStore
 from modelexpress.registry.client.keyring import keyring
 from modelexpress.registry.client.trust import require_trusted
 from modelexpress.registry.convert import from_wire
@@ -92,7 +92,7 @@ class Source(PeerClient):
         if theirs != identity:
             raise SourceError(f"its id is ours, but it differs in {difference_text(identity, theirs)}")
 
-    def check_layout(self, weights: Weights) -> None:
+    def check_layout(self, weights: PieceStore) -> None:
         if self.manifest.layout_digest != weights.layout.digest:
             with self._stub() as stub:
                 layout = Layout.from_wire(stub.GetLayout(self._request, ANSWER_SECONDS, self._credentials))

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from modelexpress.errors import SourceError
-from modelexpress.model.weights import Weights
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.store import PieceStore
 from modelexpress.serve import metrics
 from modelexpress.swarm.planner import Planner
 from modelexpress.wire import peer_pb2
@@ -19,7 +19,7 @@ _RECHECK_SECONDS = 0.05
 
 
 class PullProgress:
-    def __init__(self, weights: Weights, manifest: Manifest, receipts: Receipts) -> None:
+    def __init__(self, weights: PieceStore, manifest: Manifest, receipts: Receipts) -> None:
         for piece in [piece for piece, receipt in receipts.items() if receipt[0] != manifest[piece]]:
             del receipts[piece]
         self._weights, self._manifest, self._receipts = weights, manifest, receipts

@@ -104,10 +104,10 @@ class ReaderProcess:
         """The bytes a second of a one-sided link that is given all pieces at once, and digests none."""
         weights = discover(self._model)
         with contextlib.ExitStack() as stack:
-            worker = stack.enter_context(contextlib.closing(Worker(settings)))
+            worker = stack.enter_context(contextlib.closing(Worker(settings, weights.device)))
             source = Finder(worker.registry, model.IDENTITY, 0, settings).find()[0]
             grant, _ = stack.enter_context(source.lease())
-            dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, settings)))
+            dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, worker.transports)))
             link = stack.enter_context(contextlib.closing(dialer.connect(source.address.host, grant)))
             pool, pieces = stack.enter_context(ThreadPoolExecutor(link.lanes)), range(len(weights.pieces))
 

@@ -37,9 +37,9 @@ class Served(NamedTuple):
 
 
 class Server:
-    def __init__(self, registry: Connection, settings: Settings, largest_request: int) -> None:
+    def __init__(self, registry: Connection, tcp: TcpServer, settings: Settings, largest_request: int) -> None:
         self.shares: dict[str, Served] = {}  # By worker id.
-        self.tcp = TcpServer(settings)
+        self._tcp = tcp
         self.grpc = grpc.server(
             DaemonExecutor(),  # type: ignore[arg-type]
             options=server_options(largest_request),
@@ -68,7 +68,7 @@ class Server:
             if self._closed.is_set():
                 raise TransportError("this worker has been closed")
             if not self._endpoint:
-                self.tcp.listen(host)
+                self._tcp.listen(host)
                 port = first_free(self._settings.worker_grpc_port, bind)
                 self.grpc.start()
                 self._endpoint = str(Address(host, port))
@@ -86,7 +86,6 @@ class Server:
         with self._lock:
             self._closed.set()
         self.grpc.stop(None)
-        self.tcp.close()
 
 
 def check_call(context: grpc.ServicerContext, settings: Settings, *, is_for_us: bool) -> None:

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING
 from modelexpress import p2p_pb2
 from modelexpress.errors import TransportError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.model.watch import MemoryWatch
-from modelexpress.model.weights import Weights
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.store import PieceStore, Watch
 from modelexpress.registry import labels
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve import metrics
@@ -23,10 +22,7 @@ from modelexpress.serve.heartbeat import Heartbeat
 from modelexpress.serve.leases import Leases
 from modelexpress.serve.server import Served
 from modelexpress.settings import Settings
-from modelexpress.transport.choice import one_sided_exporters
-from modelexpress.transport.nixl.agent import Agent
 from modelexpress.transport.nixl.reach import host_label
-from modelexpress.transport.tcp.server import TcpExporter
 from modelexpress.wire import peer_pb2, swarm_pb2
 
 if TYPE_CHECKING:
@@ -46,7 +42,7 @@ def new_name() -> str:
 class Shard:
     identity: SourceIdentity
     rank: int
-    weights: Weights
+    weights: PieceStore
     manifest: Manifest
     hints: Mapping[str, str] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)  # More labels for its record.
@@ -72,12 +68,12 @@ class Share:
     It can be withdrawn and offered again, but only ever with the bytes of its manifest.
     """
 
-    def __init__(self, shard: Shard, worker: "Worker", agent: Agent | None = None) -> None:
+    def __init__(self, shard: Shard, worker: "Worker") -> None:
         self.shard = shard
         self._worker = worker
         self._summary = peer_pb2.Summary()
         self._lock = threading.RLock()
-        self._offer: _Offer | None = _Offer(shard, worker, agent)
+        self._offer: _Offer | None = _Offer(shard, worker)
 
     def relay(self) -> tuple[str, Leases]:
         """For a pull that is under way: returns our endpoint, and where to announce each verified piece."""
@@ -133,10 +129,10 @@ class Share:
 class _Offer:
     """Owns a share's exporters, its entry in the server and its heartbeat, and closes them in the reverse order."""
 
-    def __init__(self, shard: Shard, worker: "Worker", agent: Agent | None = None) -> None:
+    def __init__(self, shard: Shard, worker: "Worker") -> None:
         self._shard, self._worker = shard, worker
         server, settings = worker.server, worker.settings
-        self._watch: MemoryWatch | None = None
+        self._watch: Watch | None = None
         self.leases = Leases(0, settings.max_upload_rate)
         self._description = peer_pb2.Description(
             mx_source_id=shard.identity.mx_source_id,
@@ -146,10 +142,7 @@ class _Offer:
             identity=to_wire(shard.identity).SerializeToString(),
         )
         with contextlib.ExitStack() as stack:
-            tcp = TcpExporter(shard.weights, server.tcp)
-            exporters = [tcp, *one_sided_exporters(shard.weights, settings, agent)]
-            for exporter in exporters:
-                stack.callback(exporter.close)
+            exporters = [stack.enter_context(contextlib.closing(e)) for e in worker.transports.exporters(shard.weights)]
             served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact)
             server.shares[shard.worker_id] = served
             stack.callback(server.shares.pop, shard.worker_id)
@@ -160,7 +153,7 @@ class _Offer:
         return self._watch is None or self._watch.is_intact()
 
     def publish(self, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
-        self._watch = self._watch or MemoryWatch(self._shard.weights, on_loss)
+        self._watch = self._watch or self._shard.weights.watch(on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
         interval = self._worker.settings.heartbeat_interval_secs
@@ -188,7 +181,7 @@ class _Offer:
             status=p2p_pb2.SOURCE_STATUS_READY,
             updated_at=int(time.time() * 1000),
             worker_grpc_endpoint=member.endpoint,
-            accelerator=shard.weights.device.type,
+            accelerator=shard.weights.device.kind,
             topology={**member.place, **{name: note for name, note in notes.items() if note}},
         )
         identity = to_wire(shard.identity)

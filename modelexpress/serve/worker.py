@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 
 from modelexpress.errors import LoadError, SettingsError
+from modelexpress.pieces.regions import HOST_DEVICE, Device
 from modelexpress.registry.client.connection import Connection
 from modelexpress.serve import metrics
 from modelexpress.serve.server import Server
 from modelexpress.serve.share import Shard, Share
 from modelexpress.settings import Address, Settings
-from modelexpress.transport.nixl.agent import close_spares, start_spares
+from modelexpress.transport.choice import Transports
 from modelexpress.wire import peer_pb2
 
 # For one attempt. It leaves time for a second, which may reach another registry replica.
@@ -22,19 +23,22 @@ _LARGEST_REQUEST = 8 << 10
 
 
 class Worker:
-    def __init__(self, settings: Settings, largest_request: int = _LARGEST_REQUEST) -> None:
+    def __init__(
+        self, settings: Settings, device: Device = HOST_DEVICE, largest_request: int = _LARGEST_REQUEST
+    ) -> None:
+        """`device` is the accelerator that this process works on, which `device_in_use` gives."""
         metrics.expose(settings)
         if not settings.server_address:
             raise SettingsError("MX_SERVER_ADDRESS is not set")
-        self.settings = settings
+        self.settings, self.device = settings, device
         self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
         self.shares: list[Share] = []
         self.is_closed = False
         self._interrupts: set[Callable[[], None]] = set()
         # A signal handler may close us while its thread holds this.
         self._lock = threading.RLock()
-        start_spares(settings)
-        self.server = Server(self.registry, settings, largest_request)
+        self.transports = Transports(settings, device)
+        self.server = Server(self.registry, self.transports.tcp, settings, largest_request)
         # Unlike atexit, this also runs in the children of multiprocessing, which engines' workers are.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
@@ -65,7 +69,7 @@ class Worker:
             self.require_open()
             self.shares = [*self.shares, share]
         share.publish(summary)
-        close_spares(self.settings)
+        self.transports.agents.close_unused()
 
     def drop(self, share: Share) -> None:
         share.withdraw()
@@ -79,12 +83,14 @@ class Worker:
             interrupt()
         for share in self.shares:
             self.drop(share)
-        close_spares(self.settings)
         self.server.close()
+        self.transports.close()
         self.registry.close()
 
 
 @functools.cache
 def process_worker(settings: Settings) -> Worker:
     """For an engine. A model and its draft share one, so that a missing registry is waited for once."""
-    return Worker(settings)
+    from modelexpress.model.device.accelerator import device_in_use
+
+    return Worker(settings, device_in_use())

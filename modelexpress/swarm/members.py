@@ -109,9 +109,9 @@ class SwarmMembers:
 
         yield from nearest_first([member for member in free if member.complete])
         relays = [member for member in free if not member.complete]
-        for turn in range(len(reader.upstreams), len(reader.upstreams) + min(_RELAYS_PER_CALL, len(relays))):
+        for number in range(len(reader.upstreams), len(reader.upstreams) + min(_RELAYS_PER_CALL, len(relays))):
             # Every second relay is chosen from anywhere, or a rack's peers would only have each other.
-            chosen = (relays if turn % 2 else nearest_first(relays))[0]
+            chosen = (relays if number % 2 else nearest_first(relays))[0]
             relays.remove(chosen)
             yield chosen
 

@@ -3,27 +3,26 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from modelexpress import limits
 from modelexpress.errors import SourceError, TransportError
-from modelexpress.model.channels import ChannelPool
-from modelexpress.model.device.accelerator import HOST
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import ChannelPool
+from modelexpress.pieces.regions import HOST_DEVICE, Device
+from modelexpress.pieces.store import PieceStore
 from modelexpress.settings import Settings
 from modelexpress.text import plain
 from modelexpress.transport.contract import Exporter, Link
 from modelexpress.transport.delays import OwnDelays
 from modelexpress.transport.ipc import IpcExporter, IpcLink, gpu_region
-from modelexpress.transport.nixl.agent import Agent, agent_for, has_use_for_nixl
+from modelexpress.transport.nixl.agents import Agents
 from modelexpress.transport.nixl.link import NixlExporter, NixlLink, NixlReader
 from modelexpress.transport.nixl.reach import host_label, is_one_sided
 from modelexpress.transport.tcp.link import TcpLink
+from modelexpress.transport.tcp.server import TcpExporter, TcpServer
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
-
-_told: set[str] = set()
 
 
 class NotOffered:
@@ -40,53 +39,53 @@ class NotOffered:
         """It holds nothing."""
 
 
-def one_sided_exporters(weights: Weights, settings: Settings, agent: Agent | None = None) -> list[Exporter]:
-    """What a source offers besides TCP, which it always offers."""
+class Transports:
+    """What a worker's shares and pulls have in common: its data port and its NIXL agents."""
 
-    def nixl() -> Exporter:
-        if not agent and not has_use_for_nixl(settings):
-            raise TransportError("the host has no RDMA port, or the worker no token")
-        return NixlExporter(weights, settings, agent)
+    def __init__(self, settings: Settings, device: Device = HOST_DEVICE) -> None:
+        self.settings, self.agents, self.tcp = settings, Agents(settings, device), TcpServer(settings)
+        self._told: set[str] = set()
 
-    exporters = [] if settings.transport == "tcp" else [_if_usable("NIXL", nixl, settings)]
-    if settings.transport == "auto" and gpu_region(weights) is not None:
-        exporters.append(_if_usable("IPC", lambda: IpcExporter(weights), settings))
-    return exporters
+    def exporters(self, store: PieceStore) -> Iterator[Exporter]:
+        """A source always offers TCP, and the others where it can. The caller closes each that it gets."""
 
+        def nixl() -> Exporter:
+            if not self.agents.are_of_use_for(store.device):
+                raise TransportError("the host has no RDMA port, or the worker no token")
+            return NixlExporter(store, self.agents)
 
-def serving_agent(settings: Settings) -> Agent | None:
-    """For a process with many small shares, since an agent for each would be slow and large."""
-    try:
-        return agent_for(Weights({}, {}), settings, serving=True) if has_use_for_nixl(settings) else None
-    except TransportError:
-        if settings.transport == "nixl":
-            raise
-        return None  # Each share then says why.
+        yield TcpExporter(store, self.tcp)
+        if self.settings.transport != "tcp":
+            yield self._if_usable("NIXL", nixl)
+        if self.settings.transport == "auto" and gpu_region(store) is not None:
+            yield self._if_usable("IPC", lambda: IpcExporter(store))
 
+    def _if_usable(self, name: str, start: Callable[[], Exporter]) -> Exporter:
+        try:
+            return start()
+        except TransportError as error:
+            if self.settings.transport == "nixl":
+                raise
+            self.log_once(reason := f"not offering {name}: {error}")
+            return NotOffered(reason)
 
-def _if_usable(name: str, start: Callable[[], Exporter], settings: Settings) -> Exporter:
-    try:
-        return start()
-    except TransportError as error:
-        if settings.transport == "nixl":
-            raise
-        _tell_once(reason := f"not offering {name}: {error}")
-        return NotOffered(reason)
+    def log_once(self, line: str) -> None:
+        if line not in self._told:
+            self._told.add(line)
+            log.info("%s", line)
 
-
-def _tell_once(line: str) -> None:
-    if line not in _told:
-        _told.add(line)
-        log.info("%s", line)
+    def close(self) -> None:
+        self.tcp.close()
+        self.agents.close()
 
 
 class Dialer:
     """Opens the links of one pull, and owns what they share."""
 
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.weights, self.settings = weights, settings
+    def __init__(self, store: PieceStore, transports: Transports) -> None:
+        self.store, self.settings, self._transports = store, transports.settings, transports
         self.delays = OwnDelays()
-        self._nixl = NixlReader(weights, settings, self.delays)
+        self._nixl = NixlReader(store, transports.agents, self.delays)
         self._lock = threading.Lock()
         self._channels: dict[bool, ChannelPool] = {}  # By whether they are for host memory only.
         self._quiet = False
@@ -120,29 +119,29 @@ class Dialer:
         elif not failed and link.transport == "tcp":
             reasons = "; ".join(f"it is {plain(reason[: limits.STRING_LENGTH])}" for reason in grant.not_offered[:2])
             why = reasons or ("both sides need RDMA" if grant.HasField("nixl") else "it offers only TCP")
-            _tell_once(f"pulling over TCP, because the source's memory cannot be read directly: {why}")
+            self._transports.log_once(f"pulling over TCP, because the source's memory cannot be read directly: {why}")
         return link
 
     def _one_sided(self, grant: peer_pb2.Grant) -> list[str]:
         """The best comes first."""
         names = []
-        if grant.ipc.host == host_label() and gpu_region(self.weights) is not None:
+        if grant.ipc.host == host_label() and gpu_region(self.store) is not None:
             names.append("ipc")
-        has_nixl = grant.HasField("nixl") and has_use_for_nixl(self.settings)
-        if has_nixl and is_one_sided(grant.nixl.reach, self.settings, on_device=self.weights.device != HOST):
+        has_nixl = grant.HasField("nixl") and self._transports.agents.are_of_use_for(self.store.device)
+        if has_nixl and is_one_sided(grant.nixl.reach, self.settings, on_device=not self.store.device.is_host):
             names.append("nixl")
         return names
 
     def _ipc(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
-        return IpcLink(self.weights, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part, host_only=True))
+        return IpcLink(self.store, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part, host_only=True))
 
     def _tcp(self, host: str, grant: peer_pb2.Grant, part: int | None, *, host_only: bool = False) -> Link:
         with self._lock:
             if host_only not in self._channels:
                 with self.delays.setting_up():
-                    self._channels[host_only] = ChannelPool(self.weights, host_only=host_only)
+                    self._channels[host_only] = ChannelPool(self.store, host_only=host_only)
             channels = self._channels[host_only]
-        first = 0 if part is None else self.weights.pieces.parts[part].start
+        first = 0 if part is None else self.store.pieces.parts[part].start
         return TcpLink(host, grant.tcp, self.settings, channels, first)
 
     def close(self) -> None:

@@ -6,37 +6,38 @@ after that source has slept or exited. Here a mapping ends with its link.
 
 import contextlib
 from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from modelexpress.errors import SourceError, TransportError, WeightsError
-from modelexpress.model.device.copier import Copier
 from modelexpress.model.device.runtime import HANDLE_BYTES, Runtime
-from modelexpress.model.memory import DeviceMemory
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.store import PieceStore
 from modelexpress.transport.contract import Link
 from modelexpress.transport.delays import OwnDelays
 from modelexpress.transport.nixl.reach import host_label
 from modelexpress.wire import peer_pb2
 
+if TYPE_CHECKING:
+    from modelexpress.model.memory import DeviceMemory
 
-def gpu_region(weights: Weights) -> int | None:
+
+def gpu_region(store: PieceStore) -> int | None:
     """The region that IPC would carry: the only one on a GPU."""
-    regions = [n for n, r in enumerate(weights.regions) if isinstance(r, DeviceMemory) and r.accelerator.runtime]
+    regions = [number for number, region in enumerate(store.regions) if region.is_mappable]
     return regions[0] if len(regions) == 1 else None
 
 
-def _gpu_memory(weights: Weights) -> tuple[int, DeviceMemory, Runtime]:
-    region = gpu_region(weights)
-    memory = None if region is None else weights.regions[region]
-    if region is None or not isinstance(memory, DeviceMemory) or not memory.accelerator.runtime:
+def _gpu_memory(store: PieceStore) -> tuple[int, "DeviceMemory", Runtime]:
+    if (region := gpu_region(store)) is None:
         raise TransportError("the weights are not on one GPU")
-    return region, memory, memory.accelerator.runtime
+    memory = cast("DeviceMemory", store.regions[region])
+    return region, memory, cast(Runtime, memory.accelerator.runtime)
 
 
 class IpcExporter:
-    def __init__(self, weights: Weights) -> None:
-        region, memory, runtime = _gpu_memory(weights)
+    def __init__(self, store: PieceStore) -> None:
+        region, memory, runtime = _gpu_memory(store)
         segments, home = memory.segments()
         if (home < 0).any() or any(segment.is_expandable for segment in segments):
             raise TransportError("IPC cannot map expandable segments, or memory that torch's allocator does not list")
@@ -46,7 +47,7 @@ class IpcExporter:
         except WeightsError as error:
             raise TransportError(f"IPC cannot map this memory, as is usual in sleep mode ({error})") from None
         bases = np.array([segment.address for segment in segments], np.int64)
-        offsets = weights.spans.address[weights.spans.region == region] - bases[home]
+        offsets = store.spans.address[store.spans.region == region] - bases[home]
         self._offer = peer_pb2.IpcOffer(
             host=host_label(),
             handles=handles,
@@ -67,21 +68,21 @@ class IpcLink:
     lanes = 2  # One copies while the other verifies.
 
     def __init__(
-        self, weights: Weights, offer: peer_pb2.IpcOffer, part: int | None, delays: OwnDelays, dial: Callable[[], Link]
+        self, store: PieceStore, offer: peer_pb2.IpcOffer, part: int | None, delays: OwnDelays, dial: Callable[[], Link]
     ) -> None:
         """`dial` opens the link for the few tensors that a GPU model keeps on the host."""
-        self._region, self._memory, self._runtime = _gpu_memory(weights)
-        self._weights, self._is_aborted = weights, False
-        accelerator, spans = self._memory.accelerator, weights.spans
+        self._region, self._memory, self._runtime = _gpu_memory(store)
+        self._store, self._is_aborted = store, False
+        accelerator, spans = self._memory.accelerator, store.spans
         held = np.flatnonzero(spans.region == self._region) if part is None else np.array([part])
         home, offsets = _places(offer, spans.size[held])
-        self._copiers = [Copier(accelerator.stream(), self._memory.kernels) for _ in range(self.lanes)]
+        self._copiers = [self._memory.copier() for _ in range(self.lanes)]
         self._mapped: list[int] = []
         try:
             with delays.setting_up(), accelerator.active():
                 for handle in offer.handles:
                     self._mapped.append(self._runtime.map(handle))
-            self._for_host = dial() if len(weights.regions) > 1 else None
+            self._for_host = dial() if len(store.regions) > 1 else None
         except (WeightsError, SourceError) as error:
             self._unmap()
             raise SourceError(str(error)) from None
@@ -89,7 +90,7 @@ class IpcLink:
         self._theirs[held] = np.array(self._mapped, np.int64)[home] + offsets
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
-        cut, device, copier = self._weights.pieces, self._memory.accelerator.device, self._copiers[lane]
+        cut, device, copier = self._store.pieces, self._memory.accelerator.device, self._copiers[lane]
         for region, group in cut.by_region(pieces):
             if self._is_aborted:
                 raise SourceError("reading over IPC was stopped")
@@ -98,7 +99,7 @@ class IpcLink:
                 continue
             chosen = cut.fragments_of(group)
             span, offset = cut.span[chosen], cut.offset[chosen]
-            ours = self._weights.spans.address[span] + offset
+            ours = self._store.spans.address[span] + offset
             try:
                 copier.start(ours, device, self._theirs[span] + offset, device, cut.length[chosen])
                 copier.wait()

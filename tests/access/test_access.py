@@ -14,8 +14,8 @@ import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
 from modelexpress.access import tokens
 from modelexpress.errors import RegistryError, SettingsError, SourceError
-from modelexpress.model.channels import ChannelPool
 from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import ChannelPool
 from modelexpress.pull.peer_client import PeerClient, Source
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import MAGIC

@@ -15,9 +15,9 @@ import modelexpress as mx
 from modelexpress import limits
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError, SourceError
-from modelexpress.model.channels import ChannelPool
 from modelexpress.model.discover import discover
 from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import ChannelPool
 from modelexpress.pieces.layout import LAYOUT_VERSION, Layout
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pull.peer_client import Source, _availability

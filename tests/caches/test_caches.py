@@ -297,7 +297,7 @@ def test_an_entry_of_several_files_appears_at_once(steps, tmp_path, monkeypatch)
     plant(tmp_path / "source", {f"{entry}/{name}": "" for entry in "abcd" for name in ("x", "y", "__grp__x")})
     triton = kind_named("triton")
     caches, allowed = (
-        archive.unpack(archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().data),
+        archive.unpack(archive.pack(list(scan.entries(triton, tmp_path / "source"))).buffer),
         iter(range(steps)),
     )
 
@@ -335,7 +335,7 @@ def test_a_file_that_is_still_being_written_and_unused_graphs_are_left_out(regis
 
 def flip_a_bit(rank):
     for each in rank.caches._exchanges:
-        each._share.shard.weights.spans.storages[0][0] ^= 1
+        each._share.shard.weights.buffer[0] ^= 1
 
 
 def pulling(rank):
@@ -423,7 +423,7 @@ def test_two_replicas_that_share_only_a_library_folder_install_at_once(spawn, tm
     files = {f"{n:03}/{name}": f"{n}" for n in range(300) for name in ("kernel.cubin", "__grp__kernel.json")}
     plant(tmp_path / "source", files)
     triton = kind_named("triton")
-    data = archive.pack(list(scan.entries(triton, tmp_path / "source"))).numpy().tobytes()
+    data = archive.pack(list(scan.entries(triton, tmp_path / "source"))).buffer.tobytes()
     ranks = [spawn(Rank, tmp_path / name) for name in "ab"]
     added = finish_all([rank.begin("run", install_into, data, tmp_path / "shared") for rank in ranks])
     assert sum(counts["triton"] for counts in added) == 600 and files_in(tmp_path / "shared/triton") == files

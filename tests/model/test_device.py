@@ -20,6 +20,7 @@ from modelexpress.model.device.staging import Staging
 from modelexpress.model.weights import Weights
 from modelexpress.pieces import cutting as pieces
 from modelexpress.pieces.fragments import Fragments
+from modelexpress.pieces.regions import Device
 from modelexpress.pull.progress import PullProgress
 from modelexpress.swarm.planner import Planner
 from modelexpress.transport.delays import OwnDelays
@@ -95,12 +96,12 @@ def test_expandable_segments_are_not_offered_for_mapping_and_the_log_says_so(reg
 
 
 def fail_every_copy(worker):
-    from modelexpress.transport import ipc
+    from modelexpress.model import memory
 
     def start(*arguments):
         raise RuntimeError("CUDA error: peer access failed")
 
-    ipc.Copier = type("Failing", (ipc.Copier,), {"start": start})
+    memory.Copier = type("Failing", (memory.Copier,), {"start": start})
 
 
 def test_a_copy_that_fails_is_repeated_over_the_next_transport(registry, spawn):
@@ -224,7 +225,8 @@ def test_every_call_of_the_runtime_is_found_through_torch():
 
 def test_ucx_may_neither_emulate_reads_nor_cache_a_gpu_mapping(monkeypatch):
     monkeypatch.delenv("UCX_TLS", raising=False)
-    with agent._backend_parameters(mx.Settings(), torch.device("cuda", 0), 1) as parameters:
+    (gpu := Device()).kind = "cuda"
+    with agent._backend_parameters(mx.Settings(), gpu, 1) as parameters:
         assert "PROTO_EMULATION_ENABLE=n" in parameters["engine_config"].split(",")
         assert agent.os.environ["UCX_TLS"] == "^tcp,cuda_ipc,rocm_ipc"
     assert "UCX_TLS" not in agent.os.environ

@@ -11,9 +11,10 @@ import xxhash
 
 from modelexpress.model.device import digester
 from modelexpress.model.device.accelerator import HOST, Accelerator, accelerator_for
-from modelexpress.model.memory import DeviceMemory, HostMemory
+from modelexpress.model.memory import DeviceMemory
 from modelexpress.model.weights import Weights
 from modelexpress.pieces.fragments import Fragments
+from modelexpress.pieces.regions import HostMemory
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 # Each side of where xxh3 changes its formula, and of the ends of a stripe, a block, a chain's round and a tile.

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from modelexpress.errors import SourceError, WeightsError
-from modelexpress.model.channels import Channels
 from modelexpress.model.contents import ModelContents, Scope
 from modelexpress.model.discover import discover
-from modelexpress.model.memory import DeviceMemory, HostMemory
+from modelexpress.model.memory import DeviceMemory
 from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import Channels
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.regions import HostMemory
 
 
 def transfer(source, target):

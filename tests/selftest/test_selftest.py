@@ -25,8 +25,8 @@ from modelexpress.transport.nixl import link as nixl
 nixl.NixlLink._transfer = lambda *arguments: True
 """,
     "the digest is blind": """
-from modelexpress.model import memory
-memory.HostMemory.digests = lambda self, runs: [bytes(16)] * len(runs)
+from modelexpress.pieces import regions
+regions.HostMemory.digests = lambda self, runs: [bytes(16)] * len(runs)
 """,
 }
 

@@ -16,7 +16,6 @@ from modelexpress.model import memory
 from modelexpress.model.device.accelerator import HOST, Accelerator, Segment, Stream
 from modelexpress.model.device.runtime import HANDLE_BYTES
 from modelexpress.model.weights import Weights
-from modelexpress.transport.nixl import agent
 
 
 def address_of(mapping):
@@ -60,7 +59,7 @@ class StandInGpu(Accelerator):
 
     def install(self):
         """From now on, this process takes every tensor for device memory."""
-        memory.accelerator_for = agent.accelerator_for = lambda device: self
+        memory.accelerator_for = lambda device: self
         peer.discover = lambda tensors: Weights(tensors, {}, host=memory.DeviceMemory)
         return self
 
@@ -88,7 +87,7 @@ class StandInGpu(Accelerator):
         assert getattr(self.thread, "is_active", False), "this thread has no context"
 
     def stream(self):
-        return self.late_streams[next(self._turns) % 2]
+        return self.late_streams[next(self._stream_numbers) % 2]
 
     def segments(self):
         return [Segment(address, size, self.is_expandable) for address, (_, size) in self.allocated.items()]

@@ -13,14 +13,15 @@ import torch
 import modelexpress as mx
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.model.device.accelerator import HOST
-from modelexpress.model.memory import DeviceMemory, HostMemory
+from modelexpress.model.memory import DeviceMemory
 from modelexpress.model.weights import Weights
-from modelexpress.transport.choice import Dialer, one_sided_exporters
+from modelexpress.pieces.regions import HostMemory
+from modelexpress.transport.choice import Dialer, Transports
 from modelexpress.transport.nixl.agent import without
 from modelexpress.transport.nixl.reach import is_one_sided
 from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2
-from tests.support.servers import certificates, listening_exporter
+from tests.support.servers import certificates
 from tests.support.workers import Worker, random_weights, same
 
 STALL = 0.5
@@ -41,8 +42,8 @@ class Exporting:
     def __init__(self, transport, memory):
         settings = mx.Settings(transport=transport, stall_timeout=STALL)
         self.weights = as_weights(tensors_on(memory, 1), memory)
-        tcp = listening_exporter(self.weights, settings)
-        self.exporters = [tcp, *one_sided_exporters(self.weights, settings)]
+        (transports := Transports(settings)).tcp.listen("127.0.0.1")
+        self.exporters = list(transports.exporters(self.weights))
         self.leases = contextlib.ExitStack()
 
     def grant(self):
@@ -72,12 +73,14 @@ class Reading:
         self.weights = as_weights(self.tensors, memory)
         self.weights.synchronize()
         settings = mx.Settings(transport=transport, stall_timeout=STALL)
-        self.dialer = Dialer(self.weights, settings)
+        self.transports = Transports(settings)
+        self.dialer = Dialer(self.weights, self.transports)
         self.link = self.dialer.connect("127.0.0.1", peer_pb2.Grant.FromString(grant))
 
     def close(self):
         self.link.close()
         self.dialer.close()
+        self.transports.close()
 
     def read(self, pieces=None, lane=0):
         pieces = range(len(self.weights.pieces)) if pieces is None else pieces
@@ -291,8 +294,8 @@ def test_ucx_transport_lists_lose_only_what_is_unwanted():
 def test_a_back_end_that_cannot_start_is_an_error_only_when_forced():
     """LIBFABRIC needs EFA, which test hosts lack."""
     weights = as_weights(random_weights(1), "host")
-    (exporter,) = one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC"))
+    _, exporter = Transports(mx.Settings(nixl_backend="LIBFABRIC")).exporters(weights)
     with exporter.admit(grant := peer_pb2.Grant()):
         assert not grant.HasField("nixl") and "LIBFABRIC" in grant.not_offered[0]
     with pytest.raises(TransportError, match="LIBFABRIC"):
-        one_sided_exporters(weights, mx.Settings(nixl_backend="LIBFABRIC", transport="nixl"))
+        list(Transports(mx.Settings(nixl_backend="LIBFABRIC", transport="nixl")).exporters(weights))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from modelexpress.model.device.runtime import Runtime
+from modelexpress.pieces.regions import Device
 
 HOST = torch.device("cpu")
 # A GPU has about this many hardware queues, so more streams would run no more at once.
@@ -27,28 +28,27 @@ class Segment(NamedTuple):
     is_expandable: bool  # The allocator may unmap its unused parts at any time.
 
 
-class Accelerator:
+class Accelerator(Device):
     """Any device that torch has a module for."""
 
     runtime: Runtime | None = None  # Needed to map another process's memory.
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.kind, self.index = device, device.type, device.index or 0
         self.counts: Counter[str] = Counter()  # Of "launches" and "waits".
         self.module: Any = torch.get_device_module(device)
         self._streams: dict[int, Stream] = {}
-        self._turns = itertools.cycle(range(_STREAMS))
+        self._stream_numbers = itertools.cycle(range(_STREAMS))
 
     def active(self) -> contextlib.AbstractContextManager[object]:
-        """Makes this the calling thread's device. Every call of a driver or of NIXL belongs inside."""
         return contextlib.nullcontext() if self.device == HOST else self.module.device(self.device)
 
     def stream(self) -> "Stream":
         """One of a few that last as long as the process. Users may share it, since each waits for its own marks."""
-        if (turn := next(self._turns)) not in self._streams:
+        if (number := next(self._stream_numbers)) not in self._streams:
             with self.active():
-                self._streams[turn] = Stream(self, self._new_stream())
-        return self._streams[turn]
+                self._streams[number] = Stream(self, self._new_stream())
+        return self._streams[number]
 
     def _new_stream(self) -> Any:
         return self.module.Stream()
@@ -85,6 +85,10 @@ class Gpu(Accelerator):
         super().__init__(device)
         # Looking through torch's own library finds the very runtime that torch uses.
         self.runtime = Runtime(torch._C.__file__, "hip" if torch.version.hip else "cuda")
+
+    def pci_address(self) -> str:
+        gpu: Any = torch.cuda.get_device_properties(self.device)
+        return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -152,9 +156,9 @@ def accelerator_for(device: torch.device) -> Accelerator:
     return Gpu(device) if device.type == "cuda" else Accelerator(device)
 
 
-def device_in_use() -> torch.device:
+def device_in_use() -> Accelerator:
     """The calling thread's accelerator if this process has started one, and else the host. Starts none."""
     for module in (torch.cuda, torch.xpu):
         if module.is_initialized():
-            return torch.device(module.__name__.removeprefix("torch."), module.current_device())
-    return HOST
+            return accelerator_for(torch.device(module.__name__.removeprefix("torch."), module.current_device()))
+    return accelerator_for(HOST)

@@ -1,18 +1,15 @@
 """Moves device memory to and from the host through two pinned buffers: one is copied while the other is on the wire."""
 
 import itertools
-from collections.abc import Callable
 from types import ModuleType
 
 from modelexpress.model.device.accelerator import HOST, Accelerator, Stream
 from modelexpress.model.device.copier import Copier
 from modelexpress.pieces.fragments import Fragments
+from modelexpress.pieces.regions import Wire
 
 # Smaller than a large model's piece, so that even a batch of one piece overlaps its copies with the wire.
 BUFFER_BYTES = 4 << 20
-
-# Sends, or fills, all of the buffers that it is given.
-Wire = Callable[[list[memoryview]], object]
 
 
 class _Buffer:

@@ -20,7 +20,6 @@ from modelexpress.refit.slices import OwnedSlice, is_whole, own_part, shared_cop
 from modelexpress.refit.trainer.checksums import Checksums
 from modelexpress.serve.share import Shard, Share
 from modelexpress.serve.worker import Worker
-from modelexpress.transport.choice import serving_agent
 from modelexpress.wire import refit_pb2 as pb
 
 # Each rollout layout takes about one copy. The limit keeps readers from using up a trainer's memory.
@@ -51,7 +50,6 @@ class TrainerStore:
         self.status = pb.TrainerStatus(rank=rank, world_size=world_size)
         self.inventory = pb.Inventory()
         self._identity, self._rank, self._world_size, self._worker = identity, rank, world_size, worker
-        self._agent = serving_agent(worker.settings)
         self._lock = threading.Lock()
         self._copies: dict[OwnedSlice, torch.Tensor] = {}
         self._slices: list[OwnedSlice] = []
@@ -136,8 +134,6 @@ class TrainerStore:
     def close(self) -> None:
         self._withdraw()
         self._bundles, self._copies = {}, {}
-        if self._agent:
-            self._agent.close()
 
     def order(self, publish_id: str, items: Sequence[pb.OrderRequest.Item]) -> list[pb.OrderResponse.Item]:
         """Empty if the cuts of a bundle are needed."""
@@ -194,7 +190,7 @@ class TrainerStore:
         weights = Weights({"bundle": buffer}, {})
         bundle.offers.callback(weights.release)
         shard = Shard(self._identity, self._rank, weights, weights.take_manifest())
-        share = Share(shard, self._worker, self._agent)
+        share = Share(shard, self._worker)
         bundle.offers.callback(share.withdraw)
         endpoint, leases = share.relay()
         leases.set_have((1 << shard.manifest.count) - 1)

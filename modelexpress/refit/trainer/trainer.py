@@ -12,6 +12,7 @@ import torch.distributed as dist
 from modelexpress import limits, p2p_pb2
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.identity.source import is_index
+from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.refit import names
 from modelexpress.refit.run.run import Run
 from modelexpress.refit.slices import Slice, own_part
@@ -50,7 +51,8 @@ class Trainer:
         self._repeats: Counter[str] = Counter()
         self._identity, self._worker_id = names.trainer_identity(self.run, world_size), new_name()
         with contextlib.ExitStack() as stack:
-            worker = Worker(settings, largest_request=limits.MESSAGE_BYTES)
+            worker = Worker(settings, device_in_use(), limits.MESSAGE_BYTES)
+            worker.transports.agents.keeps_idle_agent = True
             stack.callback(worker.close)
             self._run, self._store = Run(self.run, worker), TrainerStore(self._identity, rank, world_size, worker)
             stack.callback(self._store.close)

@@ -4,14 +4,13 @@ import contextlib
 import os
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from modelexpress.errors import ModelExpressError, TransportError
-from modelexpress.model.device.accelerator import HOST, accelerator_for, device_in_use
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.regions import Device
+from modelexpress.pieces.store import PieceStore
 from modelexpress.settings import Settings
 from modelexpress.transport.nixl.nics import has_efa, pinned_port
 from modelexpress.transport.nixl.reach import has_rdma
@@ -22,11 +21,14 @@ _PROGRESS_DELAY_US = 100_000
 LANES = 2
 _NOT_FOR_GPUS = ["tcp", "cuda_ipc", "rocm_ipc"]
 _ALIASES = {"cuda": ["cuda_copy", "cuda_ipc", "gdr_copy"], "rocm": ["rocm_copy", "rocm_ipc"]}
+# The environment belongs to the process, so its lock does too.
 _environment_lock = threading.Lock()
+
+_Range = tuple[int, int, int, str]
 
 
 class Agent:
-    def __init__(self, settings: Settings, device: torch.device, *, serving: bool) -> None:
+    def __init__(self, settings: Settings, device: Device, *, serving: bool) -> None:
         try:
             from nixl import _bindings
         except ImportError as error:
@@ -35,8 +37,9 @@ class Agent:
         # The only reference, so that dropping it destroys the agent. Never keep it in a local variable:
         # a traceback would keep it alive.
         self.native: Any = None
-        self._registered: dict[Weights, list[Any]] = {}
-        self._accelerator, backend = accelerator_for(device), backend_name(settings)
+        self.stores: dict[PieceStore, list[tuple[Any, list[_Range]]]] = {}  # With the ranges of each region.
+        self._users: Counter[_Range] = Counter()
+        self._device, backend = device, backend_name(settings)
 
         config = api.nixlAgentConfig()
         # Between processes of one host a read needs no answer, and a source that never listens cannot be upset.
@@ -52,32 +55,47 @@ class Agent:
             self.close()
             raise
 
-    def memory_kind(self, device: torch.device) -> Any:
-        return self.api.DRAM_SEG if device == HOST else self.api.VRAM_SEG
+    def memory_kind(self, device: Device) -> Any:
+        return self.api.DRAM_SEG if device.is_host else self.api.VRAM_SEG
 
-    def register(self, weights: Weights) -> None:
-        registered = self._registered[weights] = []
+    def register(self, store: PieceStore) -> None:
+        """A model and its draft can lie in one allocation, which is then registered once for both."""
+        self.stores[store] = registered = []
         try:
-            with self.calling(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
-                for region, device in zip(weights.regions, weights.spans.devices, strict=True):
-                    ranges = [(at % 2**64, size, device.index or 0, "") for at, size in region.allocations()]
-                    listed = self.api.nixlRegDList(self.memory_kind(device), ranges)
-                    self.native.registerMem(listed, self.backends)
-                    registered.append(listed)
+            for region in store.regions:
+                kind = self.memory_kind(region.device)
+                ranges = [(at % 2**64, size, region.device.index, "") for at, size in region.allocations()]
+                with self.calling(TransportError, "cannot register the weights with NIXL (check `ulimit -l`)"):
+                    if new := [each for each in ranges if not self._users[each]]:
+                        self.native.registerMem(self.api.nixlRegDList(kind, new), self.backends)
+                self._users.update(ranges)
+                registered.append((kind, ranges))
         except TransportError:
-            self.deregister(weights)
+            self.deregister(store)
             raise
 
-    def deregister(self, weights: Weights) -> None:
-        for listed in self._registered.pop(weights, ()):
+    def deregister(self, store: PieceStore) -> None:
+        for kind, ranges in self.stores.pop(store, ()):
+            self._users -= Counter(ranges)
             with contextlib.suppress(TransportError), self.calling(TransportError, "deregistering"):
-                self.native.deregisterMem(listed, self.backends)
+                if unused := [each for each in ranges if not self._users[each]]:
+                    self.native.deregisterMem(self.api.nixlRegDList(kind, unused), self.backends)
+
+    def describe(self, store: PieceStore) -> bytes:
+        """What a reader needs to reach `store`. It leaves out other stores if it can, since NIXL may not find an
+        address among ranges that overlap."""
+        with self.calling(TransportError, "cannot describe the NIXL agent"):
+            if len(self.stores) == 1 or len(self.stores[store]) != 1:
+                return bytes(self.native.getLocalMD())
+            return bytes(
+                self.native.getLocalPartialMD(self.api.nixlRegDList(*self.stores[store][0]), True, self.backends)
+            )
 
     @contextlib.contextmanager
     def calling(self, kind: type[ModelExpressError], doing: str) -> Iterator[None]:
         """Gives the calling thread our device, and turns NIXL's exceptions, which have no common base, into `kind`."""
         try:
-            with self._accelerator.active():
+            with self._device.active():
                 yield
         except Exception as error:
             if isinstance(error, RuntimeError) or type(error) in vars(self.api).values():
@@ -85,50 +103,10 @@ class Agent:
             raise
 
     def close(self) -> None:
-        for weights in list(self._registered):
-            self.deregister(weights)
-        with self._accelerator.active():
+        for store in list(self.stores):
+            self.deregister(store)
+        with self._device.active():
             self.native = None
-
-
-# By settings, device, and whether they serve.
-_spares: dict[tuple[Settings, torch.device, bool], Agent] = {}
-
-
-def has_use_for_nixl(settings: Settings) -> bool:
-    """An agent can take many seconds to start on a GPU host, and without RDMA it would not carry GPU memory."""
-    if settings.transport != "auto":
-        return settings.transport == "nixl"
-    return has_rdma(settings) or device_in_use() == HOST
-
-
-def start_spares(settings: Settings) -> None:
-    """Makes agents before any thread of ours runs, and keeps them for the first load or share.
-
-    UCX patches the C library's memory calls when it starts, which can crash a thread that is inside one.
-    """
-    if has_use_for_nixl(settings):
-        with contextlib.suppress(TransportError):
-            for serving in (False, True):
-                if (key := (settings, device_in_use(), serving)) not in _spares:
-                    _spares[key] = Agent(settings, device_in_use(), serving=serving)
-
-
-def close_spares(settings: Settings) -> None:
-    for key in list(_spares):
-        if key[0] == settings and (agent := _spares.pop(key, None)):
-            agent.close()
-
-
-def agent_for(weights: Weights, settings: Settings, *, serving: bool) -> Agent:
-    """An agent of the caller's own, with these weights registered."""
-    agent = _spares.pop((settings, weights.device, serving), None) or Agent(settings, weights.device, serving=serving)
-    try:
-        agent.register(weights)
-    except TransportError:
-        agent.close()
-        raise
-    return agent
 
 
 def backend_name(settings: Settings) -> str:
@@ -139,7 +117,7 @@ def backend_name(settings: Settings) -> str:
 
 
 @contextlib.contextmanager
-def _backend_parameters(settings: Settings, device: torch.device, workers: int) -> Iterator[dict[str, str]]:
+def _backend_parameters(settings: Settings, device: Device, workers: int) -> Iterator[dict[str, str]]:
     if backend_name(settings) != "UCX":
         if settings.is_closed:
             raise TransportError("LIBFABRIC is open to other hosts, which needs a token")
@@ -155,9 +133,9 @@ def _backend_parameters(settings: Settings, device: torch.device, workers: int) 
         # A read over UCX's own TCP can abort its source, and an emulated one is far slower than our TCP. UCX's CUDA
         # IPC would keep a source's memory mapped for good, so our own takes its place.
         options += ["TLS=^tcp", "PROTO_EMULATION_ENABLE=n"]
-        if device != HOST or "UCX_TLS" in os.environ:
-            overrides["UCX_TLS"] = without(os.environ.get("UCX_TLS", ""), ["tcp"] if device == HOST else _NOT_FOR_GPUS)
-    if nic := _pinned_nic(settings, device):
+        if not device.is_host or "UCX_TLS" in os.environ:
+            overrides["UCX_TLS"] = without(os.environ.get("UCX_TLS", ""), ["tcp"] if device.is_host else _NOT_FOR_GPUS)
+    if settings.rdma_nic_pin and (gpu := device.pci_address()) and (nic := pinned_port(settings.rdma_nic_pin, gpu)):
         overrides["UCX_NET_DEVICES"] = nic
     if settings.is_closed:  # UCX would listen on every NIC.
         overrides["UCX_NET_DEVICES"] = "lo"
@@ -175,13 +153,6 @@ def _environment(overrides: dict[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
-
-
-def _pinned_nic(settings: Settings, device: torch.device) -> str:
-    if device.type != "cuda" or not settings.rdma_nic_pin:
-        return ""
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return pinned_port(settings.rdma_nic_pin, f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
 
 
 def without(transports: str, unwanted: list[str]) -> str:

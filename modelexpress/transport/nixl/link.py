@@ -8,13 +8,13 @@ from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
-from modelexpress.errors import ConnectionLostError, SourceError, TransportError
-from modelexpress.model.memory import HostMemory
-from modelexpress.model.weights import Weights
-from modelexpress.settings import Settings
+from modelexpress.errors import ConnectionLostError, SourceError
+from modelexpress.pieces.regions import HostMemory
+from modelexpress.pieces.store import PieceStore
 from modelexpress.text import rate_text
 from modelexpress.transport.delays import LONGEST_GAP, OwnDelays
-from modelexpress.transport.nixl.agent import LANES, Agent, agent_for, backend_name
+from modelexpress.transport.nixl.agent import LANES, Agent, backend_name
+from modelexpress.transport.nixl.agents import Agents
 from modelexpress.transport.nixl.reach import own_reach
 from modelexpress.wire import peer_pb2
 
@@ -27,26 +27,22 @@ _CRAWL_BYTES_PER_SECOND = 0.5e9
 
 
 class NixlExporter:
-    def __init__(self, weights: Weights, settings: Settings, shared: Agent | None = None) -> None:
-        self._weights, self._is_own = weights, shared is None
-        self._agent = shared or agent_for(weights, settings, serving=True)
-        if shared:
-            shared.register(weights)
-        with self._agent.calling(TransportError, "cannot describe the NIXL agent"):
-            self._offer = peer_pb2.NixlOffer(
-                backend=backend_name(settings),
-                agent=self._agent.native.getLocalMD(),
-                addresses=weights.spans.address.astype("<u8").tobytes(),
-                devices=_device_indexes(weights),
-                reach=own_reach(settings),
-            )
+    def __init__(self, store: PieceStore, agents: Agents) -> None:
+        self._store, self._agents = store, agents
+        self._offer = peer_pb2.NixlOffer(
+            backend=backend_name(agents.settings),
+            agent=agents.serve(store),
+            addresses=store.spans.address.astype("<u8").tobytes(),
+            devices=_device_indexes(store),
+            reach=own_reach(agents.settings),
+        )
 
     def admit(self, grant: peer_pb2.Grant) -> contextlib.AbstractContextManager[object]:
         grant.nixl.CopyFrom(self._offer)
         return contextlib.nullcontext()
 
     def close(self) -> None:
-        self._agent.close() if self._is_own else self._agent.deregister(self._weights)
+        self._agents.stop_serving(self._store)
 
 
 class NixlReader:
@@ -56,8 +52,8 @@ class NixlReader:
     healthy ones repeat their read on a new agent.
     """
 
-    def __init__(self, weights: Weights, settings: Settings, delays: OwnDelays) -> None:
-        self.weights, self.settings, self._delays = weights, settings, delays
+    def __init__(self, store: PieceStore, agents: Agents, delays: OwnDelays) -> None:
+        self.store, self.settings, self._agents, self._delays = store, agents.settings, agents, delays
         self.moved = 0  # The bytes that all links have read.
         self.unfinished: set[int] = set()
         self.fencing = 0
@@ -76,7 +72,7 @@ class NixlReader:
                 raise SourceError("the pull has ended")
             if not self._agent:
                 with self._delays.setting_up():
-                    self._agent = agent_for(self.weights, self.settings, serving=False)
+                    self._agent = self._agents.for_pull(self.store)
             agent = self._agent
             if metadata not in self._sources:
                 with agent.calling(SourceError, "NIXL cannot reach it"):
@@ -117,28 +113,28 @@ class NixlLink:
     lanes = LANES  # One reads while the other verifies.
 
     def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer, part: int | None = None) -> None:
-        spans, backend = reader.weights.spans, backend_name(reader.settings)
+        spans, backend = reader.store.spans, backend_name(reader.settings)
         if offer.backend != backend:
             raise SourceError(
                 f"it uses NIXL's {offer.backend} back end, and this worker {backend}. Set MX_NIXL_BACKEND."
             )
         held = slice(None) if part is None else slice(part, part + 1)
-        if len(offer.addresses) != 8 * len(spans.address[held]) or len(offer.devices) != len(spans.devices):
+        if len(offer.addresses) != 8 * len(spans.address[held]) or len(offer.devices) != len(reader.store.regions):
             raise SourceError("its NIXL offer does not fit its layout")
-        self._reader, self._metadata, self._pieces = reader, offer.agent, reader.weights.pieces
+        self._reader, self._metadata, self._pieces = reader, offer.agent, reader.store.pieces
         self._stop_at = float("inf")
         self._left_unfinished: set[Agent] = set()
         self._has_rdma = offer.reach.rdma
         self._busy_seconds, self._moved_before = 0.0, reader.moved
         with reader.using(self._metadata):
-            self._local = _descriptors(reader.weights, spans.address.astype(np.uint64), _device_indexes(reader.weights))
+            self._local = _descriptors(reader.store, spans.address.astype(np.uint64), _device_indexes(reader.store))
         theirs = np.zeros(len(spans.address), np.uint64)
         theirs[held] = np.frombuffer(offer.addresses, "<u8")
-        self._remote = _descriptors(reader.weights, theirs, offer.devices)
+        self._remote = _descriptors(reader.store, theirs, offer.devices)
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         for region, group in self._pieces.by_region(pieces):
-            memory = self._reader.weights.regions[region]
+            memory = self._reader.store.regions[region]
             # Without RDMA, a read of host memory is a copy by our own core, and passes through its cache.
             for batch in memory.steps(group) if isinstance(memory, HostMemory) and not self._has_rdma else [group]:
                 self._check_speed()
@@ -162,7 +158,7 @@ class NixlLink:
         if self._stop_at != float("inf"):
             raise SourceError("reading over NIXL was stopped")
         with self._reader.using(self._metadata) as (agent, source):
-            api, kind, done = agent.api, agent.memory_kind(self._reader.weights.spans.devices[region]), False
+            api, kind, done = agent.api, agent.memory_kind(self._reader.store.regions[region].device), False
             try:
                 with agent.calling(ConnectionLostError, "reading over NIXL failed"):
                     local, remote = (
@@ -204,13 +200,13 @@ class NixlLink:
             self._reader.fence(self._left_unfinished.pop())
 
 
-def _device_indexes(weights: Weights) -> list[int]:
-    return [device.index or 0 for device in weights.spans.devices]
+def _device_indexes(store: PieceStore) -> list[int]:
+    return [region.device.index for region in store.regions]
 
 
-def _descriptors(weights: Weights, addresses: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
+def _descriptors(store: PieceStore, addresses: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
     """A row for each fragment: address, length, device."""
-    pieces = weights.pieces
-    device = np.array(indexes, np.uint64)[weights.spans.region[pieces.span]]
+    pieces = store.pieces
+    device = np.array(indexes, np.uint64)[store.spans.region[pieces.span]]
     start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
     return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 
 from modelexpress.access import tls
 from modelexpress.errors import ConnectionLostError, SourceError
-from modelexpress.model.channels import ChannelPool
+from modelexpress.pieces.channels import ChannelPool
 from modelexpress.settings import Settings
 from modelexpress.transport.tcp.server import MAGIC, MOST_LANES
 from modelexpress.transport.tcp.sockets import fill, prepare, secured, send, shut

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from modelexpress.access import tls
 from modelexpress.errors import SettingsError
-from modelexpress.model.channels import ChannelPool
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.channels import ChannelPool
 from modelexpress.pieces.probe import SafeCopy
+from modelexpress.pieces.store import PieceStore
 from modelexpress.settings import Settings
 from modelexpress.transport.ports import bind_address, first_free
 from modelexpress.transport.tcp.sockets import prepare, receive, secured, send, shut
@@ -115,10 +115,10 @@ class TcpServer:
 class TcpExporter:
     """Sends the pieces of one share."""
 
-    def __init__(self, weights: Weights, server: TcpServer) -> None:
+    def __init__(self, store: PieceStore, server: TcpServer) -> None:
         tls.for_server(server.settings)  # Unusable certificates are reported at once.
         self.threads: list[threading.Thread] = []  # Those that may be reading the weights.
-        self._server, self._count, self._channels = server, len(weights.pieces), ChannelPool(weights)
+        self._server, self._count, self._channels = server, len(store.pieces), ChannelPool(store)
         self._is_closed = False
 
     @contextlib.contextmanager

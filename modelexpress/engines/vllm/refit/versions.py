@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -54,7 +54,7 @@ class Versions:
         """While the model is still as it was discovered."""
         self._share = share
         with self._noting_obstacle():
-            weights = share.shard.weights if share else attempt(self._adapter.discover)
+            weights = cast(Weights, share.shard.weights) if share else attempt(self._adapter.discover)
             tables = {name: tensor for name, tensor in weights.derived.items() if name.endswith(".cos_sin_cache")}
             places = frozenset(share.shard.manifest.scalars if share else weights.scalars)
             self._first = FirstLoad(weights.layout, places, tables)

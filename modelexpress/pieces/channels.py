@@ -4,9 +4,8 @@ import contextlib
 import queue
 from collections.abc import Iterator, Sequence
 
-from modelexpress.model.device.staging import Wire
-from modelexpress.model.memory import DeviceMemory
-from modelexpress.model.weights import Weights
+from modelexpress.pieces.regions import Wire
+from modelexpress.pieces.store import PieceStore
 
 # With two buffers of 4 MiB each, a pool pins 128 MiB.
 _STAGED_CHANNELS = 16
@@ -15,12 +14,12 @@ _STAGED_CHANNELS = 16
 class Channels:
     """For one thread: a channel to each region."""
 
-    def __init__(self, weights: Weights, *, host_only: bool = False) -> None:
-        self._pieces = weights.pieces
+    def __init__(self, store: PieceStore, *, host_only: bool = False) -> None:
+        self._pieces = store.pieces
         self._by_region = {
             number: region.channel()
-            for number, region in enumerate(weights.regions)
-            if not (host_only and isinstance(region, DeviceMemory))
+            for number, region in enumerate(store.regions)
+            if not (host_only and region.is_staged)
         }
 
     def send(self, pieces: Sequence[int], send: Wire) -> None:
@@ -35,12 +34,12 @@ class Channels:
 class ChannelPool:
     """Pinned buffers are made up front, because allocating them later could break a CUDA graph capture."""
 
-    def __init__(self, weights: Weights, *, host_only: bool = False) -> None:
-        self.is_limited = not host_only and any(isinstance(region, DeviceMemory) for region in weights.regions)
-        self._direct = None if self.is_limited else Channels(weights, host_only=host_only)
+    def __init__(self, store: PieceStore, *, host_only: bool = False) -> None:
+        self.is_limited = not host_only and any(region.is_staged for region in store.regions)
+        self._direct = None if self.is_limited else Channels(store, host_only=host_only)
         self._free: queue.SimpleQueue[Channels] = queue.SimpleQueue()
         for _ in range(_STAGED_CHANNELS if self.is_limited else 0):
-            self._free.put(Channels(weights))
+            self._free.put(Channels(store))
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Channels]:

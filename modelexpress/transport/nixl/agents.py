@@ -1,0 +1,78 @@
+"""A worker's NIXL agents: one that serves all its shares, and one for each pull, which a fence may destroy."""
+
+import contextlib
+import threading
+
+from modelexpress.errors import TransportError
+from modelexpress.pieces.regions import Device
+from modelexpress.pieces.store import PieceStore
+from modelexpress.settings import Settings
+from modelexpress.transport.nixl.agent import Agent
+from modelexpress.transport.nixl.reach import has_rdma
+
+
+class Agents:
+    def __init__(self, settings: Settings, device: Device) -> None:
+        """The first agents start now, before any thread of ours runs. UCX patches the C library's memory calls when it
+        starts, which can crash a thread that is inside one."""
+        self.settings, self._device = settings, device
+        # A trainer sets this, since it withdraws all its shares at every step and an agent is slow to start.
+        self.keeps_idle_agent = False
+        self._lock = threading.RLock()
+        self._serving: dict[Device, Agent] = {}
+        self._unused: Agent | None = None
+        if self.are_of_use_for(device):
+            with contextlib.suppress(TransportError):
+                self._unused = Agent(settings, device, serving=False)
+                self._serving[device] = Agent(settings, device, serving=True)
+
+    def are_of_use_for(self, device: Device) -> bool:
+        """An agent can take many seconds to start on a GPU host, and without RDMA it would not carry GPU memory."""
+        if self.settings.transport != "auto":
+            return self.settings.transport == "nixl"
+        return has_rdma(self.settings) or (device.is_host and self._device.is_host)
+
+    def _device_for(self, store: PieceStore) -> Device:
+        return self._device if store.device.is_host else store.device
+
+    def serve(self, store: PieceStore) -> bytes:
+        """Registers the store, and returns what a reader needs to reach it."""
+        with self._lock:
+            if (device := self._device_for(store)) not in self._serving:
+                self._serving[device] = Agent(self.settings, device, serving=True)
+            self._serving[device].register(store)
+            return self._serving[device].describe(store)
+
+    def stop_serving(self, store: PieceStore) -> None:
+        """The agent ends with its last store, since UCX may otherwise keep memory pinned that an engine wants back."""
+        with self._lock:
+            if agent := self._serving.get(device := self._device_for(store)):
+                agent.deregister(store)
+                if not agent.stores and not self.keeps_idle_agent:
+                    self._serving.pop(device).close()
+
+    def for_pull(self, store: PieceStore) -> Agent:
+        """Returns an agent that the caller must close, with the store registered."""
+        with self._lock:
+            agent = None
+            if (device := self._device_for(store)) is self._device:
+                agent, self._unused = self._unused, None
+        agent = agent or Agent(self.settings, device, serving=False)
+        try:
+            agent.register(store)
+        except TransportError:
+            agent.close()
+            raise
+        return agent
+
+    def close_unused(self) -> None:
+        with self._lock:
+            agent, self._unused = self._unused, None
+        if agent:
+            agent.close()
+
+    def close(self) -> None:
+        self.close_unused()
+        with self._lock:
+            while self._serving:
+                self._serving.popitem()[1].close()
