@@ -17,6 +17,9 @@ if client=$(command -v micromamba || command -v mamba || command -v conda); then
   fi
   "$client" "$action" --yes --quiet --prefix "$tools" --override-channels --channel conda-forge \
     valkey-server kustomize kubernetes-helm kubernetes-client kubernetes-server etcd
+  # The oldest store that the registry supports. Its programs have the same names as Valkey's links.
+  [[ -x .build/redis6/bin/redis-server ]] ||
+    "$client" create --yes --quiet --prefix "$PWD/.build/redis6" --override-channels --channel conda-forge redis-server=6.2
 fi
 mkdir -p "$tools/bin"
 
