@@ -35,6 +35,10 @@ class RegistryError(ModelExpressError, RuntimeError):
     kind = "registry"
 
 
+class OutageError(RegistryError):
+    """The registry did not answer. It may be back soon."""
+
+
 class TokenError(RegistryError):
     """The registry demands a token that the caller does not have."""
 
@@ -66,7 +70,7 @@ class ConnectionLostError(SourceError):
 
 
 class BusyError(SourceError):
-    """A source takes no more readers for now."""
+    """A source has all the readers that it takes, and they are reading."""
 
 
 class LoadError(ModelExpressError):

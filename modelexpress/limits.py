@@ -4,6 +4,7 @@ from modelexpress.errors import LimitError, ModelExpressError
 
 MESSAGE_BYTES = 100 << 20  # What existing clients may send.
 SWARM_REQUEST_BYTES = 1 << 20
+LOAD_STATUS_BYTES = 16 << 10
 IDENTITY_BYTES = 64 << 10
 STRING_LENGTH = 1024
 LABELS = 64

@@ -31,3 +31,10 @@ def size_text(nbytes: float) -> str:
 
 def rate_text(nbytes: int, seconds: float) -> str:
     return f"{size_text(nbytes / seconds)}/s" if seconds > 0 else "-"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds // scale:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

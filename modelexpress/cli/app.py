@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and the registry stay light."""
 
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +7,15 @@ from typing import Annotated
 import typer
 
 from modelexpress.errors import ModelExpressError, SettingsError
-from modelexpress.settings import DEFAULT_REGISTRY_PORT
+from modelexpress.settings import DEFAULT_REGISTRY_PORT, Settings
 from modelexpress.text import plain
+from modelexpress.version import VERSION
 
 app = typer.Typer(
     help="Start an inference replica from a running peer's memory instead of from storage.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Rich's help shows a flag as if it took a value.
     pretty_exceptions_enable=False,
 )
 
@@ -24,6 +25,23 @@ _Identity = Annotated[
     str, typer.Argument(help="An mx_source_id that the registry knows, or a file of `identity --json`.")
 ]
 _TAKES_ENGINE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+# The extra that brings each package which a command may find missing.
+_EXTRAS = {
+    "torch": "nixl",
+    "numpy": "nixl",
+    "nixl": "nixl",
+    "vllm": "vllm",
+    "boto3": "s3",
+    "google": "gcs",
+    "azure": "azure",
+}
+
+
+@app.callback(invoke_without_command=True)
+def _before_any_command(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print("modelexpress", VERSION)
+        raise typer.Exit
 
 
 @app.command()
@@ -84,14 +102,44 @@ def seal(folder: Annotated[Path, typer.Argument(help="The checkpoint's folder.")
 
 @app.command()
 def sources(
-    model: Annotated[str, typer.Argument(help="Only models whose name contains this.")] = "",
-    watch: Annotated[bool, typer.Option("--watch", help="Keep showing them, with the progress of pulls.")] = False,
+    model: Annotated[str, typer.Argument(help="Only this id, or models whose name contains this.")] = "",
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing them, with the progress of loads.")] = False,
+    wait: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="REPLICAS", help="Wait until the newest id has this many whole replicas."),
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="When --wait gives up and exits 1.")] = 3600,
     as_json: _Json = False,
 ) -> None:
-    """Show who serves what, who is pulling, and why a replica read storage."""
-    from modelexpress.cli.sources import run
+    """Show who serves what, who is loading, and why a replica read storage."""
+    if watch and wait:
+        raise SettingsError("give --watch or --wait, not both")
+    from modelexpress.cli import sources
 
-    run(model, watch, as_json)
+    if wait:
+        sources.wait(model.strip(), wait, timeout, as_json)
+    else:
+        sources.run(model.strip(), watch, as_json)
+
+
+@app.command()
+def drain(
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1e6, metavar="SECONDS", help="How long readers may take.", show_default="MX_DRAIN_TIMEOUT"
+        ),
+    ] = None,
+    pid: Annotated[int | None, typer.Option(min=1, help="Only this process and its descendants.")] = None,
+) -> None:
+    """Stop this pod's sources once their readers have finished. The engine goes on serving requests."""
+    from modelexpress.serve.drain import drain_workers
+
+    drained = drain_workers(Settings().drain_timeout if timeout is None else timeout, pid)
+    print(f"drained {len(drained)} worker(s)")
+    for worker in drained:
+        if worker.problem:
+            print(f"modelexpress: process {worker.pid}: {worker.problem}", file=sys.stderr)
 
 
 @app.command()
@@ -123,8 +171,6 @@ def selftest(
     """Prove this host's memory kinds and transports, and measure them. Needs no engine, registry or model."""
     if listen and (source or gigabytes or as_json):
         raise SettingsError("--listen takes only --port. Give the other options on the other host, with --from.")
-    if not importlib.util.find_spec("torch"):
-        raise SettingsError('the self-test needs torch. Run it where the engine runs, or: pip install ".[nixl]"')
     from modelexpress.cli import selftest
 
     if listen:
@@ -139,3 +185,9 @@ def main() -> None:
     except ModelExpressError as error:
         print("modelexpress:", "\n".join(map(plain, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
+            raise
+        sys.exit(
+            f'modelexpress: this needs {package}. Run it where the engine runs, or: pip install ".[{_EXTRAS[package]}]"'
+        )

@@ -75,9 +75,10 @@ def _registry(settings: Settings) -> Iterator[Check]:
     request = pb.ListSourcesRequest(limit=1)
     try:
         registry.call("ListSources", request)
-        has_swarm = registry.call_swarm("ListPulls", swarm_pb2.ListPullsRequest()) is not None
+        has_swarm = registry.call_swarm("Sync", swarm_pb2.SyncRequest(state=swarm_pb2.SyncRequest.GONE)) is not None
         token = _token(settings)
         host = registry.worker_host()
+        peer = _peer(registry, settings)
     except RegistryError as error:
         if isinstance(error, TokenError):
             yield Check("registry", "ok", f"{registry.address} answers")
@@ -90,6 +91,20 @@ def _registry(settings: Settings) -> Iterator[Check]:
             "registry", "warn", f"{registry.address} has no swarm service: no relaying, and no cold-start claim"
         )
     yield token
+    yield peer
+
+
+def _peer(registry: Connection, settings: Settings) -> Check:
+    if not importlib.util.find_spec("numpy"):
+        return Check("peer", "warn", 'not tried, since this is no worker\'s environment: pip install ".[nixl]"')
+    from modelexpress.cli.reach import try_sources
+
+    if not (tried := try_sources(registry, settings)):
+        return Check("peer", "warn", "none is listed yet. Run this again once a replica has started.")
+    if not (failures := [f"{address}: {why}" for address, why in tried.items() if why]):
+        return Check("peer", "ok", f"read from {', '.join(tried)}")
+    remedy = "Allow traffic between workers on the 64 ports from MX_WORKER_GRPC_PORT and from MX_WORKER_DATA_PORT."
+    return Check("peer", "fail" if len(failures) == len(tried) else "warn", f"{'; '.join(failures)}. {remedy}")
 
 
 def _token(settings: Settings) -> Check:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import os
 import sys
@@ -18,8 +17,6 @@ def resolve(model: str, flags: Sequence[str]) -> tuple[SourceIdentity, Topology,
     Settings()  # Workers with an invalid setting publish nothing.
     if model.startswith("-"):
         raise SettingsError(f"give the model before vLLM's flags, such as {model}")
-    if importlib.util.find_spec("vllm") is None:
-        raise SettingsError("this command needs vLLM. Run it in the environment that serves the model.")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output.
         from modelexpress.engines.vllm.identity import command

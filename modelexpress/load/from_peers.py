@@ -4,11 +4,11 @@ Loaders contain collectives, so the ranks of a replica vote after each step and 
 """
 
 import contextlib
-import time
 
-from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, RegistryError
+from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, OutageError
 from modelexpress.load.outcomes import NeedsStorage, Pulled, Wanted
-from modelexpress.load.storage_claim import StorageClaim
+from modelexpress.load.status import Status
+from modelexpress.load.storage_claim import StorageClaim, owner_name
 from modelexpress.load.target import Agreement, Target
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.model.weights import Weights
@@ -18,36 +18,50 @@ from modelexpress.pull.peer_client import Source
 from modelexpress.pull.progress import Receipts
 from modelexpress.registry.client.catalog import near_miss
 from modelexpress.serve.share import Shard, new_name
+from modelexpress.swarm.waiter import Next
 from modelexpress.text import plain
 from modelexpress.transport.nixl.reach import host_label
+from modelexpress.wire.swarm_pb2 import ClaimRequest
 
 # A fleet whose members cannot reach each other must not read storage one replica after another.
-_MOST_PULLS = 3
+_MOST_VAIN_PULLS = 3
+_LARGE_BYTES = 10**9
 
 
-def from_peers(target: Target) -> Pulled | NeedsStorage:
+def from_peers(target: Target, status: Status, nbytes: int) -> Pulled | NeedsStorage:
+    """`nbytes` is the size of the weights, or 0 if that is not known before they are built."""
     named: list[Wanted] = []
     try:
         Agreement(target).on(lambda: named.append(Wanted(*target.identify())))
     except LoadError as error:
         # If only another rank has failed, this one can still share what it reads from storage.
         return NeedsStorage(named[0] if named else None, _one_line(str(error)), error.kind)
-    return _Attempt(target, named[0]).run()
+    return _Attempt(target, named[0], status, nbytes).run()
 
 
 class _Attempt:
     """Holds what outlives one pull: the model that was built, and the pieces that are already verified."""
 
-    def __init__(self, target: Target, wanted: Wanted) -> None:
+    def __init__(self, target: Target, wanted: Wanted, status: Status, nbytes: int) -> None:
         self._target, self._wanted, self._agree = target, wanted, Agreement(target)
-        worker = wanted.worker
+        self._status, worker, name = status, wanted.worker, new_name()
         self._finder = Finder(worker.registry, wanted.identity, wanted.rank, worker.settings)
-        replica_name = target.vote(Ballot(Verdict.GO, new_name())).text
-        self._claim = StorageClaim(worker, wanted.identity.mx_source_id, replica_name, target.is_leader)
+        own_name = owner_name(worker, name)
+        request = ClaimRequest(
+            mx_source_id=wanted.identity.mx_source_id,
+            owner=target.vote(Ballot(Verdict.GO, own_name if target.is_leader else "")).text,
+            action=ClaimRequest.TAKE
+            if target.can_read_storage and not worker.settings.require_peers
+            else ClaimRequest.WATCH,
+            is_large=nbytes >= _LARGE_BYTES or not worker.device.is_host,
+        )
+        self._claim = StorageClaim(worker, request, target.is_leader, status)
+        status.begin(wanted, name, request.owner)
         self._weights: Weights | None = None
         self._receipts: Receipts = {}
         self._pulled: Pulled | None = None  # This rank may finish while another still needs a new source.
-        self._seconds = self._transfer_seconds = 0.0
+        self._transfer_seconds = 0.0
+        self._gave_up = False  # On a replica that was still reading storage.
         self._refused_at_first = 0
 
     def run(self) -> Pulled | NeedsStorage:
@@ -71,31 +85,39 @@ class _Attempt:
 
     def _pull_or_wait(self) -> Pulled:
         """Raises LoadError, on every rank at once, when storage is the way."""
-        pulls = 0
+        vain_pulls = 0
         while True:
+            had, has_pulled = len(self._receipts), False
             try:
                 sources = self._agree.on(self._find)
                 self._claim.release()
                 sources = self._agree.on(lambda: self._build_and_compare_layouts(sources))  # noqa: B023
-                pulls += 1
+                has_pulled = True
                 pulled = self._agree.on(lambda: self._pull(sources))  # noqa: B023
                 self._agree.on(lambda: self._adopt(pulled))  # noqa: B023
                 return pulled
             except NoSourceError as error:
                 reason, kind = str(error), error.kind
+            if has_pulled and not self._any_rank(len(self._receipts) > had):
+                vain_pulls += 1
             # If we hold the claim, we have searched again since winning it and found nothing.
-            if self._claim.is_ours or pulls == _MOST_PULLS:
-                raise LoadError(reason, kind=kind)
+            if self._claim.is_ours or vain_pulls == _MOST_VAIN_PULLS:
+                raise self._no_peers(reason, kind)
             self._wait_for_a_source_or_the_claim(reason, kind)
+
+    def _any_rank(self, holds: bool) -> bool:
+        return bool(self._target.vote(Ballot(Verdict.GO, "yes" if holds else "")).text)
+
+    def _no_peers(self, reason: str, kind: str) -> LoadError:
+        late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
+        return LoadError(f"{reason}; {late}", kind="timeout") if self._gave_up else LoadError(reason, kind=kind)
 
     def _find(self) -> list[Source]:
         self._wanted.worker.require_open()
         try:
             return [] if self._pulled else self._finder.find()
-        except RegistryError as error:
-            if self._claim.is_waiting:  # The wait for the claim decides how long an outage may last.
-                raise NoSourceError(str(error), kind=error.kind) from None
-            raise
+        except OutageError as error:  # The wait for the claim decides how long an outage may last.
+            raise NoSourceError(str(error), kind=error.kind) from None
 
     def _build_and_compare_layouts(self, sources: list[Source]) -> list[Source]:
         if self._pulled:
@@ -109,16 +131,15 @@ class _Attempt:
         for first in {source.manifest.id: source for source in sources}.values():
             if self._pulled or not weights:
                 break
-            started, manifest = time.monotonic(), first.manifest
+            manifest = first.manifest
             shard = Shard(wanted.identity, wanted.rank, weights, manifest, dict(first.description.hints))
             alike = [source for source in sources if source.manifest.id == manifest.id]
             pull = Pull(shard, alike, self._receipts, failures, wanted.worker)
+            self._status.pulling(pull)
             is_complete, relay = pull.run()
-            self._seconds += time.monotonic() - started
             self._transfer_seconds += pull.transfer_seconds
             if is_complete:
-                times = self._seconds, self._transfer_seconds
-                self._pulled = Pulled(wanted, weights, manifest, relay, self._receipts, *times)
+                self._pulled = Pulled(wanted, weights, manifest, relay, self._receipts, self._transfer_seconds)
         if not self._pulled:
             raise self._finder.nothing_left() if failures else NoSourceError("no source sent more pieces")
         return self._pulled
@@ -136,15 +157,10 @@ class _Attempt:
         # A worker that keeps to its own host neither waits for other hosts nor makes them wait.
         place = f" on {host_label()}" if self._wanted.worker.settings.is_closed else ""
         scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(self._finder.refused)) + place)
-        answer = self._agree.on_text(
-            lambda: claim.wait(scope, can_load=target.can_read_storage) if target.is_leader else ""
-        )
-        if answer == "overdue":
-            late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
-            raise LoadError(f"{reason}; {late}", kind="timeout")
-        if answer == "alone":
-            raise LoadError(reason, kind=kind)
-        claim.follow(scope, answer)
+        answer = self._agree.on_text(lambda: claim.wait(scope) if target.is_leader else "")
+        step, self._gave_up = claim.follow(scope, answer)
+        if step in (Next.ALONE, Next.OVERDUE):
+            raise self._no_peers(reason, kind)
 
     def _stop_if_waiting_is_vain(self, reason: str) -> None:
         """A model that loading reshapes is refused whoever loads it, and its replicas would load one by one."""
@@ -159,6 +175,7 @@ class _Attempt:
         return ""
 
     def _free_the_model(self) -> None:
+        self._status.waiting("")  # So that it lets go of the last pull.
         if self._pulled and self._pulled.relay:
             self._pulled.relay.withdraw()
         if self._weights:

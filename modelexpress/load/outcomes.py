@@ -30,7 +30,6 @@ class Pulled:
     manifest: Manifest
     relay: Share | None  # The share that has been serving pieces during the pull.
     receipts: Receipts
-    seconds: float
     transfer_seconds: float
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from modelexpress.errors import IdentityError, LoadError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity, is_index
@@ -17,6 +18,7 @@ from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.model.discover import Model, check_model, discover, require_memory
 from modelexpress.model.gaps import without_gaps
 from modelexpress.model.weights import Weights
+from modelexpress.serve.drain import drain_on_sigterm
 from modelexpress.serve.share import Shard
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -32,11 +34,15 @@ class Peer:
         self._settings = settings or Settings()
         self._worker = Worker(self._settings, device_in_use()) if self._settings.server_address else None
         self._calls = Calls()
+        if self._worker:
+            drain_on_sigterm(self._settings.drain_timeout)
 
     def __enter__(self) -> "Peer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is SystemExit and self._worker:  # That is how a program's own SIGTERM handler usually ends it.
+            self._worker.drain(self._settings.drain_timeout)
         self.close()
 
     def close(self) -> None:
@@ -52,7 +58,7 @@ class Peer:
         """Offers weights that are already in place. Readers refuse them if they change afterwards."""
         with self._calls.under_way():
             self._check(identity, rank, weights)
-            worker, (state, _) = self._worker or Worker(self._settings, device_in_use()), _discover(weights)
+            worker, (state, _) = self._require_worker(), _discover(weights)
             shard = Shard(identity, rank, state, state.take_manifest())
             older = [share for share in worker.shares if (share.shard.identity, share.shard.rank) == (identity, rank)]
             worker.offer(shard, peer_pb2.Summary())
@@ -71,15 +77,14 @@ class Peer:
             if fallback is not None and not callable(fallback):
                 raise SettingsError(f"fallback must be a function that loads the weights, not {fallback!r}")
             self._withdraw_shares_of(weights)
-            target = _InPlace(
-                lambda: self._worker or Worker(self._settings, device_in_use()),
-                identity,
-                rank,
-                weights,
-                fallback,
-                self._calls,
-            )
-            return Load(target).finish()
+            target = _InPlace(self._require_worker, identity, rank, weights, fallback, self._calls)
+            tensors = weights.parameters() if isinstance(weights, torch.nn.Module) else weights.values()
+            return Load(target, self._settings, sum(t.numel() * t.element_size() for t in tensors)).finish()
+
+    def _require_worker(self) -> Worker:
+        if not self._worker:
+            raise SettingsError("MX_SERVER_ADDRESS is not set")
+        return self._worker
 
     def _withdraw_shares_of(self, weights: Model) -> None:
         if self._worker and self._worker.shares:

@@ -6,14 +6,16 @@ import logging
 import time
 from collections.abc import Iterator
 
-from modelexpress.errors import ModelExpressError
+from modelexpress.errors import LoadError, ModelExpressError
 from modelexpress.load.from_peers import from_peers
 from modelexpress.load.outcomes import NeedsStorage, Pulled
 from modelexpress.load.report import LoadReport, log_load
+from modelexpress.load.status import Status
 from modelexpress.load.target import Target
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.serve import metrics
 from modelexpress.serve.share import Shard, Share
+from modelexpress.settings import StorageSettings
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
@@ -25,17 +27,25 @@ class Load:
     Replicas that wait for our storage load keep waiting until `finish` or `abort`.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, settings: StorageSettings | None = None, nbytes: int = 0) -> None:
+        """`nbytes` is the size of the weights, if that is known before they are built."""
         self.share: Share | None = None
         self._target, self._started = target, time.monotonic()
+        self._status = Status(target.start_limit)
         try:
-            self._outcome = from_peers(target)
+            self._outcome = from_peers(target, self._status, nbytes)
         except BaseException:
+            self._status.end()
             metrics.LOADS.labels("failed", "none").inc()
             raise
         self._storage_started = time.monotonic()
         if isinstance(outcome := self._outcome, NeedsStorage):
             with self._aborting_on_error():
+                if (settings or StorageSettings()).require_peers:
+                    raise LoadError(
+                        f"MX_REQUIRE_PEERS forbids reading storage, and {outcome.reason}", kind=outcome.kind
+                    )
+                self._status.reading_storage()
                 target.read_storage(outcome.reason, to_share=outcome.wanted is not None)
 
     @property
@@ -47,21 +57,30 @@ class Load:
         outcome = self._outcome
         with self._aborting_on_error():
             if isinstance(outcome, Pulled):
-                summary = peer_pb2.Summary(origin="peer", transport=outcome.transports, seconds=outcome.seconds)
+                summary = peer_pb2.Summary(
+                    origin="peer",
+                    transport=outcome.transports,
+                    transfer_seconds=outcome.transfer_seconds,
+                    bytes_by_source=outcome.bytes_by_source,
+                )
             else:
                 seconds = time.monotonic() - self._storage_started
-                summary = peer_pb2.Summary(origin="storage", reason=outcome.reason, seconds=seconds)
+                summary = peer_pb2.Summary(origin="storage", reason=outcome.reason, transfer_seconds=seconds)
             self._share_if_possible(summary)
             if isinstance(outcome, NeedsStorage) and outcome.claim:
                 # Waiters need every rank, so the claim ends only when all have published.
                 outcome.claim.stop_renewing()
-                everyone = self._target.vote(Ballot(Verdict.GO if self.share else Verdict.STOP))
+                # If we are only leaving, the next owner will be able to share.
+                is_leaving = outcome.wanted is not None and outcome.wanted.worker.is_leaving
+                everyone = self._target.vote(Ballot(Verdict.GO if self.share or is_leaving else Verdict.STOP))
                 outcome.claim.release(abandon=everyone.verdict != Verdict.GO)
+        self._status.end()
         return self._report(summary)
 
     def abort(self) -> None:
         """Takes the place of `finish` for a load that has failed."""
         outcome = self._outcome
+        self._status.end()
         if share := self.share or (outcome.relay if isinstance(outcome, Pulled) else None):
             share.withdraw()
         self.share = None
@@ -88,6 +107,7 @@ class Load:
 
     def _share_if_possible(self, summary: peer_pb2.Summary) -> None:
         """The model is loaded, so nothing that goes wrong here may stop it from serving."""
+        summary.seconds = time.monotonic() - self._started
         try:
             self.share = self._target.attempt(lambda: self._offer(summary))
         except ModelExpressError as error:
@@ -104,24 +124,25 @@ class Load:
             return None
         weights = pulled.weights if pulled else target.discover_loaded()
         summary.bytes = weights.pieces.nbytes
+        manifest = pulled.manifest if pulled else weights.take_manifest()
+        summary.seconds = time.monotonic() - self._started
         if pulled and pulled.relay:
             wanted.worker.publish(pulled.relay, summary)
             return pulled.relay
-        manifest = pulled.manifest if pulled else weights.take_manifest()
         return wanted.worker.offer(Shard(wanted.identity, wanted.rank, weights, manifest, target.hints()), summary)
 
     def _report(self, summary: peer_pb2.Summary) -> LoadReport:
-        outcome, seconds, wanted = self._outcome, time.monotonic() - self._started, self._outcome.wanted
-        metrics.count_load(summary, self._kind, seconds)
+        """The metrics, the log line, the report and the registry's record all come from this one summary."""
+        wanted = self._outcome.wanted
+        metrics.count_load(summary, self._kind)
         log_load(wanted.identity.mx_source_id if wanted else "", wanted.rank if wanted else None, summary)
-        if isinstance(outcome, NeedsStorage):
-            return LoadReport(origin="storage", reason=outcome.reason, seconds=seconds)
         return LoadReport(
-            origin="peer",
-            seconds=seconds,
-            transfer_seconds=outcome.transfer_seconds,
-            bytes_by_source=outcome.bytes_by_source,
-            transport=outcome.transports,
+            origin="peer" if self.is_from_peers else "storage",
+            reason=summary.reason,
+            seconds=summary.seconds,
+            transfer_seconds=summary.transfer_seconds if self.is_from_peers else 0,
+            bytes_by_source=dict(summary.bytes_by_source),
+            transport=summary.transport,
         )
 
     @property

@@ -1,104 +1,90 @@
-"""A replica's side of the claim on the storage load."""
+"""Waits for, holds and ends a replica's claim on the storage load. `swarm/waiter.py` makes the decisions."""
 
 import contextlib
-import logging
 import math
 import threading
 import time
 
-from modelexpress.errors import RegistryError
-from modelexpress.load.activity import work_done
+from modelexpress.errors import ModelExpressError, RegistryError
+from modelexpress.load.activity import Activity, usage
+from modelexpress.load.status import Status
+from modelexpress.pull.peer_client import PeerClient
 from modelexpress.serve.worker import Worker
 from modelexpress.swarm.claim import RENEW_SECONDS
-from modelexpress.swarm.timing import sync_delay
-from modelexpress.text import plain
+from modelexpress.swarm.timing import claim_delay, registry_patience, search_delay
+from modelexpress.swarm.waiter import Next, Waiter
 from modelexpress.wire.swarm_pb2 import ClaimRequest, ClaimResponse
 
-log = logging.getLogger(__name__)
+# A registry that is slow to answer is busy, and waiters leave it this many times as long between their questions.
+_BACK_OFF = 5
 
-# A source may also appear without ending a claim, so a waiter looks for one this often.
-_LOOK_SECONDS = 2
-_RECOVERY_PAUSE_SECONDS = 0.25
-# An idle process's own threads stay well below these.
-_BUSY_CPU_SHARE = 0.05
-_BUSY_BYTES = 256 << 10
+
+def owner_name(worker: Worker, name: str) -> str:
+    """A claim's owner is named with its endpoint, so that waiters can reach it while the registry is down."""
+    with contextlib.suppress(ModelExpressError):
+        return f"{name}@{worker.server.listen()}"
+    return name
 
 
 class StorageClaim:
-    def __init__(self, worker: Worker, source_id: str, owner: str, is_leader: bool) -> None:
-        """`owner` names the replica. Each of its ranks has one of these, and the leader speaks for them all."""
-        self.is_ours = self.is_waiting = False
-        self._is_leader = is_leader
-        self._renewal = contextlib.ExitStack()
-        self._scope = ""
-        self._created = time.monotonic()
-        self._watch_until = 0.0
+    """Each rank of a replica has one of these, and the leader speaks for them all."""
+
+    def __init__(self, worker: Worker, request: ClaimRequest, is_leader: bool, status: Status) -> None:
+        self.is_ours = False
         self._worker, self._registry, self._settings = worker, worker.registry, worker.settings
-        self._source_id, self._owner = source_id, owner
-        self._limit = math.inf if worker.settings.wait_timeout is None else worker.settings.wait_timeout
-        self._waiting_for = ""
-        self._waiting_since: float | None = None
+        self._request, self._is_leader, self._status = request, is_leader, status
+        limit = math.inf if self._settings.wait_timeout is None else self._settings.wait_timeout
+        self._waiter = Waiter(request, self._call, self._is_at_work, time.monotonic, patience=0, limit=limit)
+        self._created = time.monotonic()
+        self._renewal = contextlib.ExitStack()
 
-    def follow(self, scope: str, answer: str) -> None:
-        """Tells every rank what the leader's `wait` has learnt."""
-        self._scope, self.is_ours, self.is_waiting = scope, answer == "ours", answer == "look"
-
-    def wait(self, scope: str, *, can_load: bool) -> str:
-        """Returns "ours", "look" (for sources again), "alone" (nobody is loading for us) or "overdue"."""
-        if scope != self._scope:
-            self._scope, self._waiting_for = scope, ""
-        started = answered_at = time.monotonic()
-        # While a known holder is at work, a restart of the registry or its store is no reason for a second load.
-        longest_outage = min(self._settings.storage_stall_timeout, self._limit)
+    def wait(self, scope: str) -> str:
+        """Only for the leader. Returns what to do next and whom we wait for, which `follow` gives to every rank."""
+        registry, waiter, started = self._registry, self._waiter, time.monotonic()
+        if scope != self._request.scope:
+            self._request.scope, self._request.waiting_for = scope, ""
         while True:
             self._worker.require_open()
-            try:
-                answer = self._call(ClaimRequest.TAKE if can_load else ClaimRequest.WATCH)
-                answered_at = time.monotonic()
-            except RegistryError:
-                if not self._waiting_for or time.monotonic() - answered_at > longest_outage:
-                    return "alone"
-                time.sleep(0.1)
-                continue
-            if answer.recovering and time.monotonic() - self._created < self._limit:
-                time.sleep(_RECOVERY_PAUSE_SECONDS)
-                return "look"
-            waited_for, self._waiting_for = self._waiting_for, answer.holder
-            if answer.holder == self._owner:
-                self._waiting_for = ""
-                return "ours"
-            if not answer.holder:
-                # After a holder dies, a worker with no storage gives another replica time to take over.
-                if waited_for and not can_load:
-                    self._watch_until = answered_at + _LOOK_SECONDS
-                elif answered_at < self._watch_until:
-                    time.sleep(0.1)
-                return "look" if waited_for or answered_at < self._watch_until else "alone"
-            if self._waiting_since is None:
-                self._waiting_since = started
-                log.info("waiting for %s, which is reading %s from storage", plain(answer.holder), self._source_id)
-            waited = time.monotonic() - self._waiting_since
-            if waited > self._limit:
-                return "overdue"
-            if time.monotonic() - started > _LOOK_SECONDS:
-                return "look"
-            time.sleep(sync_delay(waited / 10))
+            usual = registry_patience(is_large=self._request.is_large, has_answered=registry.has_answered)
+            waiter.patience = self._settings.registry_timeout or usual
+            # An outage that began before this load counts, so a model and its draft wait for it only once.
+            waiter.heard_at = max(waiter.heard_at, registry.silent_since if registry.is_down else time.monotonic())
+            asked_at, step, now = time.monotonic(), waiter.step(), time.monotonic()
+            holder, waited = self._request.waiting_for, now - self._created
+            if step in (Next.WAIT, Next.SEARCH):
+                self._status.waiting(holder)
+                pause = max(claim_delay(waited), min(_BACK_OFF * (now - asked_at), 1))
+                time.sleep(pause if step == Next.WAIT else min(pause, 0.25))
+            if step != Next.WAIT or now - started > search_delay(waited):
+                return f"{step.value} {waiter.gave_up:d} {holder}"
+
+    def follow(self, scope: str, answer: str) -> tuple[Next, bool]:
+        """Returns what to do next, and whether the replica has given up on a holder that was at work."""
+        step, gave_up, holder = answer.split(" ", 2)
+        self._request.scope, self.is_ours = scope, step == Next.OURS
+        if step in (Next.WAIT, Next.SEARCH):
+            self._status.waiting(holder)
+        return Next(step), gave_up == "1" or step == Next.OVERDUE
+
+    def _is_at_work(self, holder: str) -> bool:
+        return PeerClient(holder, holder.rpartition("@")[2], self._settings).is_at_work()
 
     def start_renewing(self) -> None:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""
-        done, self._waiting_for = threading.Event(), self._owner
+        done, owner, at_work = threading.Event(), self._request.owner, self._worker.server.at_work
+        self._request.waiting_for = owner
 
         def renew() -> None:
-            worked_at, before = time.monotonic(), work_done()
+            activity = Activity(usage(), time.monotonic(), self._settings.storage_stall_timeout)
             while not done.is_set():
-                now, after = time.monotonic(), work_done()
-                if after[0] - before[0] > _BUSY_CPU_SHARE * RENEW_SECONDS or after[1] - before[1] > _BUSY_BYTES:
-                    worked_at = now
-                before = after
-                if now - worked_at < self._settings.storage_stall_timeout:
+                if activity.is_at_work(usage(), time.monotonic()):
+                    at_work.add(owner)
                     with contextlib.suppress(RegistryError):
-                        self._call(ClaimRequest.TAKE)
+                        self._call(self._request)
+                else:
+                    at_work.discard(owner)
                 done.wait(RENEW_SECONDS)
+            at_work.discard(owner)
 
         thread = threading.Thread(target=renew, name="mx-claim", daemon=True)
         thread.start()
@@ -113,16 +99,12 @@ class StorageClaim:
         self.stop_renewing()
         was_ours, self.is_ours = self.is_ours, False
         if was_ours and self._is_leader:
+            request = ClaimRequest()
+            request.CopyFrom(self._request)
+            request.action = request.ABANDON if abandon else request.RELEASE
             with contextlib.suppress(RegistryError):
-                self._call(ClaimRequest.ABANDON if abandon else ClaimRequest.RELEASE)
+                self._call(request)
 
-    def _call(self, action: ClaimRequest.Action.ValueType) -> ClaimResponse:
-        request = ClaimRequest(
-            mx_source_id=self._source_id,
-            scope=self._scope,
-            owner=self._owner,
-            action=action,
-            waiting_for=self._waiting_for,
-        )
+    def _call(self, request: ClaimRequest) -> ClaimResponse:
         answer: ClaimResponse = self._registry.call_swarm("Claim", request) or ClaimResponse()
         return answer

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
-from modelexpress.errors import BusyError, NoSourceError, SourceError
+from modelexpress.errors import NoSourceError, SourceError
 from modelexpress.identity.checkpoint.revision import advice
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.store import PieceStore
@@ -32,6 +32,7 @@ class Finder:
         self.failures: dict[str, str] = {}
         self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
         self._storage_loads: set[str] = set()  # The listed workers that read storage.
+        self._endpoints: dict[str, str] = {}
         self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
 
     def find(self) -> list[Source]:
@@ -84,6 +85,7 @@ class Finder:
         )
         listing = self._registry.call("ListSources", request)
         refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
+        self._endpoints |= {ref.worker_id: ref.topology.get(labels.ENDPOINT, "") for ref in refs}
         self._storage_loads |= {ref.worker_id for ref in refs if ref.topology.get(labels.ORIGIN) == "storage"}
         for ref in refs:
             if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
@@ -98,7 +100,7 @@ class Finder:
 
     def _ask(self, worker_ids: list[str]) -> list[Source]:
         ask = functools.partial(reach, self._registry, self._identity, self._rank, settings=self._settings)
-        asked = {DaemonExecutor().submit(ask, worker_id): worker_id for worker_id in worker_ids}
+        asked = {DaemonExecutor().submit(ask, name, endpoint=self._endpoints[name]): name for name in worker_ids}
         sources: list[Source] = []
         deadline: float | None = None
         while asked:
@@ -110,8 +112,6 @@ class Finder:
                 try:
                     sources.append(future.result())
                     deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
-                except BusyError:
-                    time.sleep(_STRAGGLER_SECONDS)
                 except SourceError as error:
                     self.failures[worker_id] = str(error)
         return sources
@@ -123,11 +123,13 @@ def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> li
     return sorted(refs, key=lambda ref: ref.updated_at < recent)
 
 
-def reach(registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, settings: Settings) -> Source:
-    record = registry.call(
-        "GetMetadata", pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
-    )
-    source = Source(worker_id, record.worker.worker_grpc_endpoint, settings)
+def reach(
+    registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, settings: Settings, endpoint: str = ""
+) -> Source:
+    if not endpoint:
+        request = pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
+        endpoint = registry.call("GetMetadata", request).worker.worker_grpc_endpoint
+    source = Source(worker_id, endpoint, settings)
     # The registry is only a directory: the source's own word decides.
     source.check_identity(identity, rank)
     return source

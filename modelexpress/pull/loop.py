@@ -64,7 +64,7 @@ class Pull:
         self._resting: set[str] = set()  # Not to be assigned in the next call.
         self._overtaken: set[str] = set()
         self._has_relays = False
-        self.busy: set[str] = set()  # Those that have had too many readers to take us.
+        self._queued_at = -math.inf  # When a source last said that its readers, all it can take, are reading.
         self._endpoint = ""
         self._wake = threading.Event()
         self._error: BaseException | None = None
@@ -89,13 +89,18 @@ class Pull:
     def transfer_seconds(self) -> float:
         return self._progress.seconds
 
+    @property
+    def upstreams(self) -> list[str]:
+        with self._lock:
+            return list(self._upstreams)
+
+    def bytes_done_and_total(self) -> tuple[int, int]:
+        return self._progress.nbytes, self._shard.weights.pieces.nbytes
+
     def _watch(self) -> None:
         """Drops upstreams that hold the pull up, until it ends."""
-        started, limit, stall = (
-            time.monotonic(),
-            self._settings.transfer_timeout or math.inf,
-            self._settings.stall_timeout,
-        )
+        started, stall = time.monotonic(), self._settings.stall_timeout
+        limit = self._settings.transfer_timeout or math.inf
         while not self._progress.ended.wait(min(_WATCH_SECONDS, limit)):
             if time.monotonic() - started > limit:
                 raise LoadError(f"the pull took more than MX_TRANSFER_TIMEOUT={limit:g} s", kind="timeout")
@@ -173,11 +178,11 @@ class Pull:
         started = fed_at = time.monotonic()
         try:
             while not self._progress.ended.is_set():
-                patience = self._top_up()
+                patience = self._top_up(is_desperate=time.monotonic() - fed_at > self._settings.stall_timeout)
                 now = time.monotonic()
                 if not self._progress.is_starved():
                     fed_at = now
-                elif min(now - fed_at, self._dialer.delays.seconds_since_last()) >= patience:
+                elif min(now - fed_at, now - self._queued_at, self._dialer.delays.seconds_since_last()) >= patience:
                     return
                 self._wake.wait(sync_delay(now - started))
                 self._wake.clear()
@@ -188,7 +193,7 @@ class Pull:
             with contextlib.suppress(RegistryError):
                 self._sync(state)
 
-    def _top_up(self) -> float:
+    def _top_up(self, *, is_desperate: bool) -> float:
         """Returns how long the pull may go without a piece to ask for."""
         with self._lock:
             if (
@@ -205,7 +210,8 @@ class Pull:
         known = {client.worker_id for client in self._known}
         self._has_relays |= any(client.worker_id not in known for client in clients)
         # The registry may be down, may have restarted, or may have no swarm service.
-        if not answer.complete and (not self._upstreams or self._progress.is_starved()):
+        # Or every copy's slots are taken, and the relays that we were given have nothing for us.
+        if is_desperate or (not answer.complete and (not self._upstreams or self._progress.is_starved())):
             clients += self._known
         needed = self._needed_holders()
         self._connect(clients + needed)
@@ -236,7 +242,7 @@ class Pull:
         request = self._shard.membership(self._settings)
         request.endpoint, request.state = self._endpoint, state
         if state == request.PULLING:
-            request.keep_seconds, request.progress = _KEEP_PULLING_SECONDS, self._progress.fraction
+            request.keep_seconds = _KEEP_PULLING_SECONDS
         with self._lock:
             request.upstreams.extend(self._connected(parts=False) if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
@@ -261,7 +267,7 @@ class Pull:
                 return
             if isinstance(error, BusyError):
                 self._resting.add(name)
-                self.busy.add(name)
+                self._queued_at = time.monotonic()
                 return
             if isinstance(error, SourceError):
                 self._fail(name, str(error))

@@ -1,9 +1,10 @@
 """The reader's side of proto/peer.proto."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as FutureTimeoutError
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -28,7 +29,14 @@ from modelexpress.wire import peer_pb2 as pb
 from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
 
 ANSWER_SECONDS = 2
+_REPORT_SECONDS = 0.5
 _ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.ABORTED: BusyError}
+
+
+class Lease(NamedTuple):
+    grant: pb.Grant
+    availability: Iterator[pb.Availability]  # Raises SourceError when the lease ends.
+    report: Callable[[str, int], None]  # Tells the source how many more bytes we have taken, and by which transport.
 
 
 class PeerClient:
@@ -52,8 +60,7 @@ class PeerClient:
             raise SourceError(f"its record has no usable endpoint ({self.endpoint[:100]!r})") from None
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[tuple[pb.Grant, Iterator[pb.Availability]]]:
-        """Yields the grant, and a stream of the source's availability, which raises SourceError when the lease ends."""
+    def lease(self) -> Iterator[Lease]:
         with self._stub() as stub:
             events = stub.Lease(self._request, metadata=self._credentials)
             try:
@@ -61,9 +68,21 @@ class PeerClient:
                     first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
                 except FutureTimeoutError:
                     raise SourceError("it did not answer (no lease in time)") from None
-                yield first.grant, _availability(events)
+                yield Lease(first.grant, _availability(events), functools.partial(self._report, stub))
             finally:
                 events.cancel()
+
+    def _report(self, stub: Any, transport: str, nbytes: int) -> None:
+        reading = pb.Reading(worker_id=self.worker_id, transport=transport, bytes=nbytes)
+        with contextlib.suppress(grpc.RpcError):  # The lease and the link notice a source that has failed.
+            stub.ReportReading(reading, _REPORT_SECONDS, self._credentials)
+
+    def is_at_work(self) -> bool:
+        """For a client that is named after the owner of a storage claim."""
+        with contextlib.suppress(SourceError), self._stub() as stub:
+            stub.IsAtWork(self._request, ANSWER_SECONDS, self._credentials)
+            return True
+        return False
 
     @contextlib.contextmanager
     def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
@@ -122,4 +141,6 @@ def _translated(what: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
+        if error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.FAILED_PRECONDITION):
+            what = "it refused us"
         raise _ERRORS.get(error.code(), SourceError)(f"{what} ({explain(error)})") from None

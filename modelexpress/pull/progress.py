@@ -40,8 +40,9 @@ class PullProgress:
         return self._planner.complete
 
     @property
-    def fraction(self) -> float:
-        return len(self._receipts) / max(self._manifest.count, 1)
+    def nbytes(self) -> int:
+        with self._lock:
+            return sum(self._weights.pieces.size[piece] for piece in self._receipts)
 
     def is_starved(self) -> bool:
         with self._lock:
@@ -94,10 +95,11 @@ class PullProgress:
                 work.wait(_RECHECK_SECONDS)
             return []
 
-    def verify(self, name: str, transport: str, pieces: Sequence[int]) -> None:
+    def verify(self, name: str, transport: str, pieces: Sequence[int]) -> int:
+        """Returns their size."""
         found = dict(zip(pieces, self._weights.digests(pieces), strict=True))
         good = [piece for piece in pieces if found[piece] == self._manifest[piece]]
-        metrics.PULLED[transport].inc(sum(self._weights.pieces.size[piece] for piece in good))
+        metrics.PULLED[transport].inc(nbytes := sum(self._weights.pieces.size[piece] for piece in good))
         with self._lock:
             self._receipts |= {piece: (found[piece], name, transport) for piece in good}
             self._planner.verified(name, good, now := time.monotonic())
@@ -108,6 +110,7 @@ class PullProgress:
         if bad := sorted(found.keys() - good):
             metrics.DIGEST_FAILURES.inc(len(bad))
             raise SourceError(f"piece {bad[0]} failed its digest check, in {self._weights.names_in(bad[0])}")
+        return nbytes
 
     def stop(self, name: str) -> None:
         with self._lock:

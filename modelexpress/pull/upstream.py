@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 from modelexpress.errors import ConnectionLostError, SourceError
-from modelexpress.pull.peer_client import PeerClient
+from modelexpress.pull.peer_client import Lease, PeerClient
 from modelexpress.pull.progress import PullProgress
 from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.choice import Dialer
@@ -15,6 +16,8 @@ from modelexpress.transport.contract import Link
 from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 1
 
 
 class Upstream:
@@ -24,6 +27,7 @@ class Upstream:
         self._name = client.worker_id
         self._transport = ""
         self._stopping = False
+        self._unreported: queue.SimpleQueue[int] = queue.SimpleQueue()  # The size of each verified batch.
         self._wake: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()
         self.done = DaemonExecutor().submit(self._run)
 
@@ -62,8 +66,8 @@ class Upstream:
             future.add_done_callback(wake.put)
             return future
 
-        with self._client.lease() as (grant, availability), contextlib.ExitStack() as fence:
-            link = self._dialer.connect(self._client.address.host, grant, self.part, failed)
+        with self._client.lease() as lease, self._reporting(lease), contextlib.ExitStack() as fence:
+            link = self._dialer.connect(self._client.address.host, lease.grant, self.part, failed)
             self._transport = link.transport
             self._progress.join(self._name, link.lanes, self.part)
             lanes: list[Future[None]] = []
@@ -73,10 +77,30 @@ class Upstream:
             fence.callback(wait, lanes)
             fence.callback(link.abort)
             fence.callback(self._progress.stop, self._name)
-            start(self._listen, availability)
+            start(self._listen, lease.availability)
             lanes += [start(self._run_lane, link, lane) for lane in range(link.lanes)]
             if ended := wake.get():
                 ended.result()
+
+    @contextlib.contextmanager
+    def _reporting(self, lease: Lease) -> Iterator[None]:
+        """The source counts these bytes. A report of none, as while we register our memory, shows that we live."""
+        done, lock = threading.Event(), threading.Lock()
+
+        def report() -> None:
+            with lock:
+                lease.report(self._transport, sum(self._unreported.get() for _ in range(self._unreported.qsize())))
+
+        def keep_reporting() -> None:
+            while not done.wait(_REPORT_SECONDS):
+                report()
+
+        DaemonExecutor().submit(keep_reporting)
+        try:
+            yield
+            report()
+        finally:
+            done.set()
 
     def _listen(self, availability: Iterator[peer_pb2.Availability]) -> None:
         for item in availability:
@@ -88,4 +112,4 @@ class Upstream:
         while batch := progress.next_batch(self._name):
             with contextlib.closing(link.read(lane, batch)) as landed:
                 for pieces in landed:
-                    progress.verify(self._name, link.transport, pieces)
+                    self._unreported.put(progress.verify(self._name, link.transport, pieces))

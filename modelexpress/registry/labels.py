@@ -1,6 +1,14 @@
 """What our workers add to a record's topology labels, which any registry passes on."""
 
+CALL_ID = "modelexpress.call"  # Of the worker's open Attend call.
+ENDPOINT = "modelexpress.endpoint"
 MANIFEST = "modelexpress.manifest"
+SINCE = "modelexpress.since"  # When it was offered, in seconds since 1970.
+SLOTS = "modelexpress.slots"
+VERSION = "modelexpress.version"
+
+# How the worker got its weights.
 ORIGIN = "modelexpress.origin"
 REASON = "modelexpress.reason"
-SLOTS = "modelexpress.slots"
+SECONDS = "modelexpress.seconds"
+SOURCES = "modelexpress.sources"  # JSON: the bytes from each of the sources that gave the most.

@@ -17,7 +17,7 @@ def _sizes(largest_received: int) -> _Options:
     ]
 
 
-def server_options(largest_request: int) -> _Options:
+def server_options(largest_request: int, ping_seconds: int = 15) -> _Options:
     return [
         *_sizes(largest_request),
         # With gRPC's default, a second server on a used port would silently take half of the calls.
@@ -26,9 +26,9 @@ def server_options(largest_request: int) -> _Options:
         ("grpc.server.max_pending_requests", 20_000),
         ("grpc.server.max_pending_requests_hard_limit", 40_000),
         # Frees what a frozen or vanished client holds.
-        ("grpc.keepalive_time_ms", 20_000),
-        ("grpc.keepalive_timeout_ms", 10_000),
-        ("grpc.http2.ping_timeout_ms", 10_000),
+        ("grpc.keepalive_time_ms", 1000 * ping_seconds),
+        ("grpc.keepalive_timeout_ms", 1000 * ping_seconds),
+        ("grpc.http2.ping_timeout_ms", 1000 * ping_seconds),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),
     ]

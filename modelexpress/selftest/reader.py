@@ -88,7 +88,7 @@ class ReaderProcess:
 
     def die_while_loading(self, settings: Settings) -> None:
         """The first pieces have just landed then, and the other lanes' reads are in flight."""
-        PullProgress.verify = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # type: ignore[method-assign]
+        PullProgress.verify = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # type: ignore[assignment, method-assign]
         self._load(settings)
 
     def _load(self, settings: Settings) -> LoadReport:
@@ -106,7 +106,7 @@ class ReaderProcess:
         with contextlib.ExitStack() as stack:
             worker = stack.enter_context(contextlib.closing(Worker(settings, weights.device)))
             source = Finder(worker.registry, model.IDENTITY, 0, settings).find()[0]
-            grant, _ = stack.enter_context(source.lease())
+            grant = stack.enter_context(source.lease()).grant
             dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, worker.transports)))
             link = stack.enter_context(contextlib.closing(dialer.connect(source.address.host, grant)))
             pool, pieces = stack.enter_context(ThreadPoolExecutor(link.lanes)), range(len(weights.pieces))

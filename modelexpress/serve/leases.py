@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from modelexpress.errors import BusyError
+from modelexpress.errors import BusyError, SourceError
 from modelexpress.serve import metrics
 from modelexpress.swarm.timing import progress_delay
 from modelexpress.wire import peer_pb2
@@ -22,13 +22,17 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, have: int, most_bytes_per_second: float) -> None:
+    def __init__(
+        self, have: int, most_bytes_per_second: float, patience: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """Readers that have all been silent for `patience` are not waited for."""
         self._have = have
         self._rate = most_bytes_per_second
         self._changed = threading.Condition()
         self._leases: list[Lease] = []
-        self._draining = False
-        self._started = time.monotonic()
+        self._is_admitting, self._is_revoked = True, False
+        self._patience, self._clock = patience, clock
+        self._started = self._heard_at = clock()
 
     def set_have(self, have: int) -> None:
         with self._changed:
@@ -39,9 +43,13 @@ class Leases:
     def hold(self, cut_off: Callable[[], object]) -> Iterator[Lease]:
         lease = Lease(cut_off)
         with self._changed:
-            if self._draining or len(self._leases) >= MOST_LEASES:
-                raise BusyError("it is withdrawing" if self._draining else "it has too many readers")
+            if not self._is_admitting:
+                raise SourceError("it is stopping, and takes no new readers")
+            if len(self._leases) >= MOST_LEASES:
+                full = f"it has reached its limit of {MOST_LEASES} readers"
+                raise BusyError(full) if self.is_being_read else SourceError(f"{full}, and none of them is reading")
             self._leases.append(lease)
+            self.note_reading()
             self._changed.notify_all()
         metrics.LEASES_GRANTED.inc()
         try:
@@ -51,6 +59,13 @@ class Leases:
             with self._changed:
                 self._leases.remove(lease)
                 self._changed.notify_all()
+
+    def note_reading(self) -> None:
+        self._heard_at = self._clock()
+
+    @property
+    def is_being_read(self) -> bool:
+        return bool(self._leases) and self._clock() - self._heard_at < self._patience
 
     def leave(self, lease: Lease) -> None:
         with self._changed:
@@ -62,7 +77,7 @@ class Leases:
         told = None
         while True:
             with self._changed:
-                while not (ending := lease.left or self._draining) and self._state(lease) == told:
+                while not (ending := lease.left or self._is_revoked) and self._state(lease) == told:
                     self._changed.wait()
                 told = have, reader_index, reader_count = self._state(lease)
             if ending:
@@ -73,7 +88,7 @@ class Leases:
                     have=pieces, reader_index=reader_index, reader_count=reader_count, pace=self._rate / reader_count
                 )
             )
-            time.sleep(progress_delay(time.monotonic() - self._started))
+            time.sleep(progress_delay(self._clock() - self._started))
         yield peer_pb2.LeaseEvent(revoked=True)
         # One-sided reads may be in flight until the reader says that it has fenced them.
         with self._changed:
@@ -82,12 +97,23 @@ class Leases:
     def _state(self, lease: Lease) -> tuple[int, int, int]:
         return self._have, self._leases.index(lease), len(self._leases)
 
-    def drain(self, deadline: float) -> bool:
-        """Admits nobody new and asks readers to leave. Returns False if one had to be cut off after `deadline`."""
+    def stop_admitting(self) -> None:
         with self._changed:
-            self._draining = True
+            self._is_admitting = False
+
+    def wait_for_readers(self, deadline: float) -> bool:
+        """Returns False if some were still reading at `deadline`."""
+        with self._changed:
+            while self.is_being_read and (left := deadline - self._clock()) > 0:
+                self._changed.wait(min(left, self._patience / 4))
+            return not self.is_being_read
+
+    def revoke(self, patience: float) -> bool:
+        """Asks the readers to leave now. Returns False if one had to be cut off after `patience`."""
+        with self._changed:
+            self._is_admitting, self._is_revoked = False, True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._leases, deadline)
+            self._changed.wait_for(lambda: not self._leases, patience)
             remaining = list(self._leases)
         for lease in remaining:
             lease.cut_off()

@@ -12,11 +12,19 @@ _ALL = CollectorRegistry()
 LOADS = Counter("mx_loads", "Loads, by origin and by the reason for storage.", ["origin", "reason"], registry=_ALL)
 _LOADED = Counter("mx_loaded_bytes", "Bytes of finished loads.", ["origin"], registry=_ALL)
 _SECONDS = Histogram(
-    "mx_load_seconds", "Whole loads, with waiting.", ["origin"], buckets=[1, 3, 10, 30, 100, 300, 1000], registry=_ALL
+    "mx_load_seconds",
+    "Whole loads, with waiting.",
+    ["origin"],
+    buckets=[1, 3, 10, 30, 100, 300, 1000, 3000],
+    registry=_ALL,
 )
 _RATE = Gauge("mx_load_bytes_per_second", "The rate of the last pull or storage read.", ["origin"], registry=_ALL)
 _PULLED = Counter("mx_pulled_bytes", "Verified bytes from peers, as they arrive.", ["transport"], registry=_ALL)
 PULLED = {transport: _PULLED.labels(transport) for transport in ("ipc", "nixl", "tcp")}
+_SERVED = Counter("mx_served_bytes", "Bytes that readers have taken and verified.", ["transport"], registry=_ALL)
+SERVED = {transport: _SERVED.labels(transport) for transport in PULLED}
+_LOADING = Gauge("mx_loading", "Loads under way, by what they are doing.", ["state"], registry=_ALL)
+LOADING = {state: _LOADING.labels(state) for state in ("waiting", "pulling", "storage")}
 FAILOVERS = Counter("mx_failovers", "Upstreams that failed during a pull.", registry=_ALL)
 DIGEST_FAILURES = Counter("mx_digest_failures", "Pieces that failed their digest check.", registry=_ALL)
 LEASES = Gauge("mx_leases", "Readers that hold a lease now.", registry=_ALL)
@@ -24,11 +32,11 @@ LEASES_GRANTED = Counter("mx_leases_granted", "Leases granted.", registry=_ALL)
 SHARES = Gauge("mx_shares", "Shards on offer.", registry=_ALL)
 
 
-def count_load(summary: Summary, reason: str, seconds: float) -> None:
+def count_load(summary: Summary, reason: str) -> None:
     LOADS.labels(summary.origin, reason).inc()
     _LOADED.labels(summary.origin).inc(summary.bytes)
-    _SECONDS.labels(summary.origin).observe(seconds)
-    _RATE.labels(summary.origin).set(summary.bytes / summary.seconds if summary.seconds else 0)
+    _SECONDS.labels(summary.origin).observe(summary.seconds)
+    _RATE.labels(summary.origin).set(summary.bytes / summary.transfer_seconds if summary.transfer_seconds else 0)
 
 
 def expose(settings: Settings) -> None:

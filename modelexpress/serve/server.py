@@ -8,11 +8,12 @@ from typing import NamedTuple, cast
 import grpc
 
 from modelexpress.access import tokens
-from modelexpress.errors import BusyError, RegistryError, TransportError
+from modelexpress.errors import BusyError, RegistryError, SourceError, TransportError
 from modelexpress.pieces.layout import Layout
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.keyring import keyring
 from modelexpress.registry.rpc import add_port, server_options
+from modelexpress.serve import metrics
 from modelexpress.serve.leases import Leases
 from modelexpress.settings import Address, Settings
 from modelexpress.threads import DaemonExecutor
@@ -39,22 +40,23 @@ class Served(NamedTuple):
 class Server:
     def __init__(self, registry: Connection, tcp: TcpServer, settings: Settings, largest_request: int) -> None:
         self.shares: dict[str, Served] = {}  # By worker id.
+        self.at_work: set[str] = set()  # The owners of the storage claims that are advancing in this process.
         self._tcp = tcp
         self.grpc = grpc.server(
             DaemonExecutor(),  # type: ignore[arg-type]
             options=server_options(largest_request),
             maximum_concurrent_rpcs=_MOST_CALLS,
         )
-        peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self.shares, settings), self.grpc)  # type: ignore[arg-type]
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self, settings), self.grpc)  # type: ignore[arg-type]
         access_pb2_grpc.add_GreetingServiceServicer_to_server(self, self.grpc)  # type: ignore[arg-type]
         self._registry, self._settings = registry, settings
         self._lock = threading.Lock()
-        self._endpoint, self._closed = "", threading.Event()
+        self.endpoint, self._closed = "", threading.Event()
 
     def listen(self) -> str:
         """Returns our endpoint. The ports open only now, because our address needs the registry's name to resolve."""
-        if self._endpoint:
-            return self._endpoint
+        if self.endpoint:
+            return self.endpoint
         host = self._registry.worker_host()
         _, address = bind_address(host)
 
@@ -67,18 +69,18 @@ class Server:
         with self._lock:
             if self._closed.is_set():
                 raise TransportError("this worker has been closed")
-            if not self._endpoint:
+            if not self.endpoint:
                 self._tcp.listen(host)
                 port = first_free(self._settings.worker_grpc_port, bind)
                 self.grpc.start()
-                self._endpoint = str(Address(host, port))
+                self.endpoint = str(Address(host, port))
                 if tokens.is_service_account(self._settings):
                     DaemonExecutor().submit(keyring(self._settings).keep_fresh, self._closed)
-            return self._endpoint
+            return self.endpoint
 
     def Greet(self, greeting: access_pb2.Greeting, context: grpc.ServicerContext) -> access_pb2.Proofs:
         try:
-            return keyring(self._settings).answer(greeting, self._endpoint)
+            return keyring(self._settings).answer(greeting, self.endpoint)
         except RegistryError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
@@ -97,8 +99,8 @@ def check_call(context: grpc.ServicerContext, settings: Settings, *, is_for_us: 
 
 
 class _PeerService:
-    def __init__(self, shares: dict[str, Served], settings: Settings) -> None:
-        self._shares, self._settings = shares, settings
+    def __init__(self, server: Server, settings: Settings) -> None:
+        self._shares, self._at_work, self._settings = server.shares, server.at_work, settings
 
     def _share(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Served:
         share = self._shares.get(request.worker_id)
@@ -111,6 +113,19 @@ class _PeerService:
     def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
         return self._share(request, context).layout.to_wire()
 
+    def IsAtWork(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Nothing:
+        check_call(context, self._settings, is_for_us=request.worker_id in self._at_work)
+        return pb.Nothing()
+
+    def ReportReading(self, request: pb.Reading, context: grpc.ServicerContext) -> pb.Nothing:
+        share = self._shares.get(request.worker_id)
+        check_call(context, self._settings, is_for_us=True)
+        if share:
+            share.leases.note_reading()
+        if request.transport in metrics.SERVED:
+            metrics.SERVED[request.transport].inc(request.bytes)
+        return pb.Nothing()
+
     def Lease(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Iterator[pb.LeaseEvent]:
         share = self._share(request, context)
         if not share.is_intact():
@@ -118,8 +133,9 @@ class _PeerService:
         with contextlib.ExitStack() as stack:
             try:
                 lease = stack.enter_context(share.leases.hold(cut_off=context.cancel))
-            except BusyError as error:
-                context.abort(grpc.StatusCode.ABORTED, str(error))
+            except SourceError as error:
+                codes = grpc.StatusCode
+                context.abort(codes.ABORTED if isinstance(error, BusyError) else codes.FAILED_PRECONDITION, str(error))
             if not context.add_callback(lambda: share.leases.leave(lease)):
                 return
             grant = pb.Grant()

@@ -1,16 +1,18 @@
 """One shard on offer to other workers."""
 
 import contextlib
+import json
 import logging
 import secrets
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from modelexpress import p2p_pb2
+from modelexpress import limits, p2p_pb2
 from modelexpress.errors import TransportError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.manifest import Manifest
@@ -18,7 +20,6 @@ from modelexpress.pieces.store import PieceStore, Watch
 from modelexpress.registry import labels
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve import metrics
-from modelexpress.serve.heartbeat import Heartbeat
 from modelexpress.serve.leases import Leases
 from modelexpress.serve.server import Served
 from modelexpress.settings import Settings
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _LONGEST_REASON = 600
-_DRAIN_SECONDS = 3
+_MOST_SOURCES_NAMED = 8
+_REVOKE_SECONDS = 3
 
 
 def new_name() -> str:
@@ -105,6 +107,14 @@ class Share:
             raise TransportError("the share was withdrawn")
         return self._offer
 
+    def stop_admitting(self) -> Leases | None:
+        """Unlists the share and turns new readers away. Returns the present readers' leases."""
+        with self._lock:
+            if offer := self._offer:
+                offer.leases.stop_admitting()
+                offer.listing.close()
+            return offer.leases if offer else None
+
     def withdraw(self) -> None:
         """Afterwards the weights may change or be freed."""
         with self._lock:
@@ -118,7 +128,7 @@ class Share:
             if changed := self.shard.weights.changed_since(self.shard.manifest):
                 log.warning("not sharing %s: %s changed during %s", self.shard, changed, after)
                 self.withdraw()
-            elif self._offer is None:
+            elif self._offer is None and not self._worker.is_leaving:
                 # Under the old name, a goodbye that reaches the registry late would end the new offer.
                 self.shard = replace(self.shard, worker_id=new_name())
                 self._offer = _Offer(self.shard, self._worker)
@@ -133,7 +143,7 @@ class _Offer:
         self._shard, self._worker = shard, worker
         server, settings = worker.server, worker.settings
         self._watch: Watch | None = None
-        self.leases = Leases(0, settings.max_upload_rate)
+        self.leases = Leases(0, settings.max_upload_rate, patience=2 * max(settings.stall_timeout, 1))
         self._description = peer_pb2.Description(
             mx_source_id=shard.identity.mx_source_id,
             rank=shard.rank,
@@ -146,7 +156,8 @@ class _Offer:
             served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact)
             server.shares[shard.worker_id] = served
             stack.callback(server.shares.pop, shard.worker_id)
-            stack.callback(self._drain)
+            stack.callback(self._revoke)
+            self.listing = stack.enter_context(contextlib.ExitStack())
             self.stack = stack.pop_all()
 
     def _is_intact(self) -> bool:
@@ -156,10 +167,9 @@ class _Offer:
         self._watch = self._watch or self._shard.weights.watch(on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
-        interval = self._worker.settings.heartbeat_interval_secs
-        self.stack.callback(Heartbeat(self._worker.registry, self._records, interval).stop)
+        self.listing.callback(self._worker.heartbeat.keep_listed(self._records))
         metrics.SHARES.inc()
-        self.stack.callback(metrics.SHARES.dec)
+        self.listing.callback(metrics.SHARES.dec)
 
     def close(self) -> None:
         self.stack.close()
@@ -170,11 +180,14 @@ class _Offer:
         shard, member = self._shard, self._shard.membership(self._worker.settings)
         member.endpoint, member.state = self._worker.server.listen(), member.COMPLETE
         summary = self._description.summary
+        sources = dict(Counter(dict(summary.bytes_by_source)).most_common(_MOST_SOURCES_NAMED))
         notes = {
             **shard.notes,
             labels.MANIFEST: shard.manifest.id,
             labels.ORIGIN: summary.origin,
             labels.REASON: summary.reason[:_LONGEST_REASON],
+            labels.SECONDS: f"{summary.seconds:.2f}" if summary.seconds else "",
+            labels.SOURCES: text if sources and len(text := json.dumps(sources)) <= limits.STRING_LENGTH else "",
         }
         worker = p2p_pb2.WorkerMetadata(
             worker_rank=shard.rank,
@@ -187,6 +200,6 @@ class _Offer:
         identity = to_wire(shard.identity)
         return p2p_pb2.PublishMetadataRequest(identity=identity, worker=worker, worker_id=shard.worker_id), member
 
-    def _drain(self) -> None:
-        if not self.leases.drain(_DRAIN_SECONDS):
-            log.warning("a reader of %s did not leave within %d s and is cut off", self._shard, _DRAIN_SECONDS)
+    def _revoke(self) -> None:
+        if not self.leases.revoke(_REVOKE_SECONDS):
+            log.warning("a reader of %s did not leave within %d s and is cut off", self._shard, _REVOKE_SECONDS)

@@ -1,6 +1,8 @@
-"""The right of one replica to read storage while the others wait for it."""
+"""The registry's side of the storage claim: the right of one replica to read storage while the others wait for it."""
 
 from dataclasses import dataclass
+
+from modelexpress.wire.swarm_pb2 import ClaimRequest, ClaimResponse
 
 RENEW_SECONDS = 1
 LEASE_SECONDS = 5
@@ -14,22 +16,31 @@ class Claim:
     released: bool = False
     abandoned_until: float = 0
 
-    def ask(self, owner: str, waiting_for: str, now: float, *, take: bool) -> str:
-        """The holder, if there is one."""
-        if waiting_for and not self.owner:
-            # The registry has restarted. The holder gets time to say that it is still at work.
-            self.owner, self.expires = waiting_for, now + LEASE_SECONDS
+    def answer(self, request: ClaimRequest, now: float, *, recovering: bool = False) -> ClaimResponse:
+        """While the registry is `recovering`, an owner's silence and an empty listing both prove nothing."""
+        if request.action in (request.RELEASE, request.ABANDON):
+            if request.owner == self.owner:
+                self.expires, self.released = now, True
+                self.abandoned_until = now + _ABANDONED_SECONDS if request.action == request.ABANDON else 0
+            return ClaimResponse()
+        if request.waiting_for and not self.owner:
+            # The registry has restarted. The claim counts as lapsed, so that a renewal corrects an outdated waiter.
+            self.owner, self.expires = request.waiting_for, now
         # After a successful storage load, waiters pull from that replica, so none of them gets the claim.
-        if now < self.abandoned_until or (self.released and waiting_for == self.owner):
-            return ""
-        if take and (now >= self.expires or owner == self.owner):
-            self.owner, self.expires, self.released = owner, now + LEASE_SECONDS, False
-        return self.owner if now < self.expires else ""
+        if now < self.abandoned_until or (self.released and request.waiting_for == self.owner):
+            return ClaimResponse()
+        if request.action == request.TAKE and self._may_take(request, now, recovering):
+            self.owner, self.expires, self.released = request.owner, now + LEASE_SECONDS, False
+        if self.released or not self.owner:
+            return ClaimResponse(recovering=recovering)
+        return ClaimResponse(holder=self.owner, lapsed=now >= self.expires and not recovering)
 
-    def release(self, owner: str, now: float, *, abandon: bool) -> None:
-        if owner == self.owner:
-            self.expires, self.released = now, True
-            self.abandoned_until = now + _ABANDONED_SECONDS if abandon else 0
+    def _may_take(self, request: ClaimRequest, now: float, recovering: bool) -> bool:
+        if request.waiting_for == request.owner and now >= self.expires:
+            return True  # The caller is already reading storage.
+        if self.released or not self.owner:
+            return not recovering
+        return self.owner in (request.owner, request.take_over)
 
     @property
     def kept_until(self) -> float:

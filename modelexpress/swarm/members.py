@@ -24,7 +24,6 @@ class Member:
     place: Mapping[str, str] = field(default_factory=dict)  # Labels such as its host and rack.
     upstreams: frozenset[str] = frozenset()
     expires: float = float("inf")
-    progress: float = 0  # The part of the pieces that it has, for display.
 
 
 class SwarmMembers:

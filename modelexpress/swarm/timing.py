@@ -15,3 +15,23 @@ def heartbeat_delay(records: int) -> float:
     """The least time between a source's heartbeats. A thousand a second leave a registry's core time for the rest.
     The cap keeps the time in which sources return to an emptied store under 15 s."""
     return min(records / 1000, 10)
+
+
+def report_delay(loads: int) -> float:
+    """Between two reports of a load's progress. They are only for display, so they get less than heartbeats do."""
+    return min(max(loads / 400, 1), 20)
+
+
+def claim_delay(waited: float) -> float:
+    """Between two questions about another replica's claim."""
+    return min(max(waited / 20, 0.01), 1)
+
+
+def search_delay(waited: float) -> float:
+    """Between a waiter's searches. The end of a claim prompts one at once, but a source may also appear otherwise."""
+    return min(max(waited / 10, 2), 10)
+
+
+def registry_patience(*, is_large: bool, has_answered: bool) -> float:
+    """How long a load waits for a silent registry. Only a small model is read sooner than a registry restarts."""
+    return 30 if is_large or has_answered else 0

@@ -13,6 +13,38 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class Nothing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Nothing = Nothing
+
+@typing.final
+class Reading(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    worker_id: builtins.str
+    transport: builtins.str
+    bytes: builtins.int
+    """Verified since the last report."""
+    def __init__(
+        self,
+        *,
+        worker_id: builtins.str = ...,
+        transport: builtins.str = ...,
+        bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "transport", b"transport", "worker_id", b"worker_id"]) -> None: ...
+
+global___Reading = Reading
+
+@typing.final
 class ShareRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -86,6 +118,22 @@ class Summary(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class BytesBySourceEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ORIGIN_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
@@ -93,13 +141,20 @@ class Summary(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SHARD_FIELD_NUMBER: builtins.int
     EXPERTS_FIELD_NUMBER: builtins.int
+    BYTES_BY_SOURCE_FIELD_NUMBER: builtins.int
+    TRANSFER_SECONDS_FIELD_NUMBER: builtins.int
     origin: builtins.str
     reason: builtins.str
     transport: builtins.str
     bytes: builtins.int
     seconds: builtins.float
+    """The whole load, with its waiting."""
     shard: builtins.str
     experts: builtins.str
+    transfer_seconds: builtins.float
+    """From the first request for a piece to the last verified one, or the time that storage was read."""
+    @property
+    def bytes_by_source(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
         self,
         *,
@@ -110,8 +165,10 @@ class Summary(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         shard: builtins.str = ...,
         experts: builtins.str = ...,
+        bytes_by_source: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        transfer_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "experts", b"experts", "origin", b"origin", "reason", b"reason", "seconds", b"seconds", "shard", b"shard", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_by_source", b"bytes_by_source", "experts", b"experts", "origin", b"origin", "reason", b"reason", "seconds", b"seconds", "shard", b"shard", "transfer_seconds", b"transfer_seconds", "transport", b"transport"]) -> None: ...
 
 global___Summary = Summary
 

@@ -29,6 +29,16 @@ class PeerServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_peer__pb2.LeaseEvent.FromString,
                 )
+        self.ReportReading = channel.unary_unary(
+                '/modelexpress.v1.PeerService/ReportReading',
+                request_serializer=modelexpress_dot_wire_dot_peer__pb2.Reading.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Nothing.FromString,
+                )
+        self.IsAtWork = channel.unary_unary(
+                '/modelexpress.v1.PeerService/IsAtWork',
+                request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Nothing.FromString,
+                )
 
 
 class PeerServiceServicer(object):
@@ -55,6 +65,20 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportReading(self, request, context):
+        """A reader says this each second. A source cannot otherwise see one-sided reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IsAtWork(self, request, context):
+        """Fails with NOT_FOUND unless the claim's owner that `worker_id` names is reading storage here, and advancing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -72,6 +96,16 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Lease,
                     request_deserializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_peer__pb2.LeaseEvent.SerializeToString,
+            ),
+            'ReportReading': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportReading,
+                    request_deserializer=modelexpress_dot_wire_dot_peer__pb2.Reading.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_peer__pb2.Nothing.SerializeToString,
+            ),
+            'IsAtWork': grpc.unary_unary_rpc_method_handler(
+                    servicer.IsAtWork,
+                    request_deserializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_peer__pb2.Nothing.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,5 +165,39 @@ class PeerService(object):
         return grpc.experimental.unary_stream(request, target, '/modelexpress.v1.PeerService/Lease',
             modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
             modelexpress_dot_wire_dot_peer__pb2.LeaseEvent.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportReading(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/ReportReading',
+            modelexpress_dot_wire_dot_peer__pb2.Reading.SerializeToString,
+            modelexpress_dot_wire_dot_peer__pb2.Nothing.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def IsAtWork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/IsAtWork',
+            modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
+            modelexpress_dot_wire_dot_peer__pb2.Nothing.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -37,6 +37,18 @@ class PeerServiceStub:
     ]
     """The right to read. The first event grants it, and it lasts until the reader cancels the call."""
 
+    ReportReading: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.Reading,
+        modelexpress.wire.peer_pb2.Nothing,
+    ]
+    """A reader says this each second. A source cannot otherwise see one-sided reads."""
+
+    IsAtWork: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.ShareRequest,
+        modelexpress.wire.peer_pb2.Nothing,
+    ]
+    """Fails with NOT_FOUND unless the claim's owner that `worker_id` names is reading storage here, and advancing."""
+
 class PeerServiceAsyncStub:
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         modelexpress.wire.peer_pb2.ShareRequest,
@@ -55,6 +67,18 @@ class PeerServiceAsyncStub:
         modelexpress.wire.peer_pb2.LeaseEvent,
     ]
     """The right to read. The first event grants it, and it lasts until the reader cancels the call."""
+
+    ReportReading: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.Reading,
+        modelexpress.wire.peer_pb2.Nothing,
+    ]
+    """A reader says this each second. A source cannot otherwise see one-sided reads."""
+
+    IsAtWork: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.ShareRequest,
+        modelexpress.wire.peer_pb2.Nothing,
+    ]
+    """Fails with NOT_FOUND unless the claim's owner that `worker_id` names is reading storage here, and advancing."""
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -80,5 +104,21 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[modelexpress.wire.peer_pb2.LeaseEvent], collections.abc.AsyncIterator[modelexpress.wire.peer_pb2.LeaseEvent]]:
         """The right to read. The first event grants it, and it lasts until the reader cancels the call."""
+
+    @abc.abstractmethod
+    def ReportReading(
+        self,
+        request: modelexpress.wire.peer_pb2.Reading,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.peer_pb2.Nothing, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Nothing]]:
+        """A reader says this each second. A source cannot otherwise see one-sided reads."""
+
+    @abc.abstractmethod
+    def IsAtWork(
+        self,
+        request: modelexpress.wire.peer_pb2.ShareRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.peer_pb2.Nothing, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Nothing]]:
+        """Fails with NOT_FOUND unless the claim's owner that `worker_id` names is reading storage here, and advancing."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

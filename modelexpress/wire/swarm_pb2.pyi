@@ -65,7 +65,6 @@ class SyncRequest(google.protobuf.message.Message):
     UPSTREAMS_FIELD_NUMBER: builtins.int
     AVOID_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
-    PROGRESS_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
     """These three name the swarm. The manifest id covers the layout."""
@@ -77,8 +76,6 @@ class SyncRequest(google.protobuf.message.Message):
     state: global___SyncRequest.State.ValueType
     keep_seconds: builtins.float
     """The worker is forgotten after this long without another call."""
-    progress: builtins.float
-    """The part of the pieces that a pulling worker has, from 0 to 1."""
     heartbeat: builtins.bool
     """Also counts as UpdateStatus(READY) for the worker's record, so that a heartbeat is one call."""
     @property
@@ -111,10 +108,9 @@ class SyncRequest(google.protobuf.message.Message):
         upstreams: collections.abc.Iterable[builtins.str] | None = ...,
         avoid: collections.abc.Iterable[builtins.str] | None = ...,
         failed: collections.abc.Iterable[builtins.str] | None = ...,
-        progress: builtins.float = ...,
         heartbeat: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "heartbeat", b"heartbeat", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "progress", b"progress", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "heartbeat", b"heartbeat", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -194,14 +190,20 @@ class ClaimRequest(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     ACTION_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    TAKE_OVER_FIELD_NUMBER: builtins.int
+    IS_LARGE_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
     scope: builtins.str
     """Sets apart replicas of one id that cannot serve each other."""
     owner: builtins.str
-    """The same for all ranks of a replica."""
+    """The same for all ranks of a replica: a name, then @ and the endpoint at which it answers IsAtWork."""
     action: global___ClaimRequest.Action.ValueType
     waiting_for: builtins.str
     """The holder that the caller last heard of, which is itself when it renews."""
+    take_over: builtins.str
+    """With TAKE: a holder that the caller has given up on, and replaces if it is still the holder."""
+    is_large: builtins.bool
+    """Reading this model from storage costs far more than waiting for a registry to recover."""
     def __init__(
         self,
         *,
@@ -210,8 +212,10 @@ class ClaimRequest(google.protobuf.message.Message):
         owner: builtins.str = ...,
         action: global___ClaimRequest.Action.ValueType = ...,
         waiting_for: builtins.str = ...,
+        take_over: builtins.str = ...,
+        is_large: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "mx_source_id", b"mx_source_id", "owner", b"owner", "scope", b"scope", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "is_large", b"is_large", "mx_source_id", b"mx_source_id", "owner", b"owner", "scope", b"scope", "take_over", b"take_over", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___ClaimRequest = ClaimRequest
 
@@ -221,70 +225,200 @@ class ClaimResponse(google.protobuf.message.Message):
 
     HOLDER_FIELD_NUMBER: builtins.int
     RECOVERING_FIELD_NUMBER: builtins.int
+    LAPSED_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """Empty if there is none."""
     recovering: builtins.bool
-    """The store has just lost its data, and gives out no new claim until the sources have had time to return."""
+    """The registry has just started, woken or lost its data, and gives out no new claim until sources have had time to return."""
+    lapsed: builtins.bool
+    """The holder has not renewed its claim in time."""
     def __init__(
         self,
         *,
         holder: builtins.str = ...,
         recovering: builtins.bool = ...,
+        lapsed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holder", b"holder", "recovering", b"recovering"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["holder", b"holder", "lapsed", b"lapsed", "recovering", b"recovering"]) -> None: ...
 
 global___ClaimResponse = ClaimResponse
 
 @typing.final
-class ListPullsRequest(google.protobuf.message.Message):
+class RecordName(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MX_SOURCE_ID_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORKER_ID_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
+    rank: builtins.int
+    worker_id: builtins.str
     def __init__(
         self,
         *,
         mx_source_id: builtins.str = ...,
+        rank: builtins.int = ...,
+        worker_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mx_source_id", b"mx_source_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mx_source_id", b"mx_source_id", "rank", b"rank", "worker_id", b"worker_id"]) -> None: ...
 
-global___ListPullsRequest = ListPullsRequest
+global___RecordName = RecordName
 
 @typing.final
-class ListPullsResponse(google.protobuf.message.Message):
+class AttendRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class Pull(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        WORKER_ID_FIELD_NUMBER: builtins.int
-        RANK_FIELD_NUMBER: builtins.int
-        PROGRESS_FIELD_NUMBER: builtins.int
-        UPSTREAMS_FIELD_NUMBER: builtins.int
-        worker_id: builtins.str
-        rank: builtins.int
-        progress: builtins.float
-        @property
-        def upstreams(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-        def __init__(
-            self,
-            *,
-            worker_id: builtins.str = ...,
-            rank: builtins.int = ...,
-            progress: builtins.float = ...,
-            upstreams: collections.abc.Iterable[builtins.str] | None = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["progress", b"progress", "rank", b"rank", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
-
-    PULLS_FIELD_NUMBER: builtins.int
+    RECORD_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """Also a label of the record. A source that has since opened another call has published another one."""
     @property
-    def pulls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListPullsResponse.Pull]: ...
+    def record(self) -> global___RecordName: ...
     def __init__(
         self,
         *,
-        pulls: collections.abc.Iterable[global___ListPullsResponse.Pull] | None = ...,
+        record: global___RecordName | None = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pulls", b"pulls"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["record", b"record"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "record", b"record"]) -> None: ...
 
-global___ListPullsResponse = ListPullsResponse
+global___AttendRequest = AttendRequest
+
+@typing.final
+class AttendResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AttendResponse = AttendResponse
+
+@typing.final
+class LoadStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[LoadStatus._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        WAITING: LoadStatus._State.ValueType  # 0
+        PULLING: LoadStatus._State.ValueType  # 1
+        STORAGE: LoadStatus._State.ValueType  # 2
+        ENDED: LoadStatus._State.ValueType  # 3
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    WAITING: LoadStatus.State.ValueType  # 0
+    PULLING: LoadStatus.State.ValueType  # 1
+    STORAGE: LoadStatus.State.ValueType  # 2
+    ENDED: LoadStatus.State.ValueType  # 3
+
+    MX_SOURCE_ID_FIELD_NUMBER: builtins.int
+    MODEL_NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: builtins.int
+    UPSTREAMS_FIELD_NUMBER: builtins.int
+    mx_source_id: builtins.str
+    model_name: builtins.str
+    rank: builtins.int
+    name: builtins.str
+    """Names this rank's load, and begins with its host's name."""
+    replica: builtins.str
+    """The same for all ranks of a replica."""
+    address: builtins.str
+    version: builtins.str
+    state: global___LoadStatus.State.ValueType
+    seconds: builtins.float
+    bytes: builtins.int
+    total_bytes: builtins.int
+    """0 if it is not known, as for a storage load."""
+    seconds_left: builtins.float
+    @property
+    def upstreams(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The replica that it waits for, or the workers that it pulls from."""
+
+    def __init__(
+        self,
+        *,
+        mx_source_id: builtins.str = ...,
+        model_name: builtins.str = ...,
+        rank: builtins.int = ...,
+        name: builtins.str = ...,
+        replica: builtins.str = ...,
+        address: builtins.str = ...,
+        version: builtins.str = ...,
+        state: global___LoadStatus.State.ValueType = ...,
+        seconds: builtins.float = ...,
+        bytes: builtins.int = ...,
+        total_bytes: builtins.int = ...,
+        seconds_left: builtins.float = ...,
+        upstreams: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "bytes", b"bytes", "model_name", b"model_name", "mx_source_id", b"mx_source_id", "name", b"name", "rank", b"rank", "replica", b"replica", "seconds", b"seconds", "seconds_left", b"seconds_left", "state", b"state", "total_bytes", b"total_bytes", "upstreams", b"upstreams", "version", b"version"]) -> None: ...
+
+global___LoadStatus = LoadStatus
+
+@typing.final
+class ReportLoadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DELAY_FIELD_NUMBER: builtins.int
+    delay: builtins.float
+    """The seconds until the next report. A load that misses three is forgotten."""
+    def __init__(
+        self,
+        *,
+        delay: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay"]) -> None: ...
+
+global___ReportLoadResponse = ReportLoadResponse
+
+@typing.final
+class OverviewRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: builtins.int
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RecordName]: ...
+    def __init__(
+        self,
+        *,
+        records: collections.abc.Iterable[global___RecordName] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["records", b"records"]) -> None: ...
+
+global___OverviewRequest = OverviewRequest
+
+@typing.final
+class OverviewResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDENTITIES_FIELD_NUMBER: builtins.int
+    LOADS_FIELD_NUMBER: builtins.int
+    @property
+    def identities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """A serialized model_express.p2p.SourceIdentity for each record that was named, or nothing if it has gone."""
+
+    @property
+    def loads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoadStatus]: ...
+    def __init__(
+        self,
+        *,
+        identities: collections.abc.Iterable[builtins.bytes] | None = ...,
+        loads: collections.abc.Iterable[global___LoadStatus] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["identities", b"identities", "loads", b"loads"]) -> None: ...
+
+global___OverviewResponse = OverviewResponse

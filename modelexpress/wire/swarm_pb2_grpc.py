@@ -24,10 +24,20 @@ class SwarmServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimResponse.FromString,
                 )
-        self.ListPulls = channel.unary_unary(
-                '/modelexpress.v1.SwarmService/ListPulls',
-                request_serializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.SerializeToString,
-                response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.FromString,
+        self.Attend = channel.unary_unary(
+                '/modelexpress.v1.SwarmService/Attend',
+                request_serializer=modelexpress_dot_wire_dot_swarm__pb2.AttendRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.AttendResponse.FromString,
+                )
+        self.ReportLoad = channel.unary_unary(
+                '/modelexpress.v1.SwarmService/ReportLoad',
+                request_serializer=modelexpress_dot_wire_dot_swarm__pb2.LoadStatus.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ReportLoadResponse.FromString,
+                )
+        self.Overview = channel.unary_unary(
+                '/modelexpress.v1.SwarmService/Overview',
+                request_serializer=modelexpress_dot_wire_dot_swarm__pb2.OverviewRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_swarm__pb2.OverviewResponse.FromString,
                 )
 
 
@@ -48,8 +58,22 @@ class SwarmServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListPulls(self, request, context):
-        """The pulls under way for one source id. For display only.
+    def Attend(self, request, context):
+        """Stays open for as long as a source lives. If it breaks, the registry unlists the source, and the source publishes again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportLoad(self, request, context):
+        """Says how a load is going. For display only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Overview(self, request, context):
+        """The identities of many records at once, and all the loads under way. For display only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -68,10 +92,20 @@ def add_SwarmServiceServicer_to_server(servicer, server):
                     request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_swarm__pb2.ClaimResponse.SerializeToString,
             ),
-            'ListPulls': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListPulls,
-                    request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.FromString,
-                    response_serializer=modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.SerializeToString,
+            'Attend': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attend,
+                    request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.AttendRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_swarm__pb2.AttendResponse.SerializeToString,
+            ),
+            'ReportLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportLoad,
+                    request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.LoadStatus.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_swarm__pb2.ReportLoadResponse.SerializeToString,
+            ),
+            'Overview': grpc.unary_unary_rpc_method_handler(
+                    servicer.Overview,
+                    request_deserializer=modelexpress_dot_wire_dot_swarm__pb2.OverviewRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_swarm__pb2.OverviewResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -118,7 +152,7 @@ class SwarmService(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def ListPulls(request,
+    def Attend(request,
             target,
             options=(),
             channel_credentials=None,
@@ -128,8 +162,42 @@ class SwarmService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/ListPulls',
-            modelexpress_dot_wire_dot_swarm__pb2.ListPullsRequest.SerializeToString,
-            modelexpress_dot_wire_dot_swarm__pb2.ListPullsResponse.FromString,
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/Attend',
+            modelexpress_dot_wire_dot_swarm__pb2.AttendRequest.SerializeToString,
+            modelexpress_dot_wire_dot_swarm__pb2.AttendResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/ReportLoad',
+            modelexpress_dot_wire_dot_swarm__pb2.LoadStatus.SerializeToString,
+            modelexpress_dot_wire_dot_swarm__pb2.ReportLoadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Overview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.SwarmService/Overview',
+            modelexpress_dot_wire_dot_swarm__pb2.OverviewRequest.SerializeToString,
+            modelexpress_dot_wire_dot_swarm__pb2.OverviewResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

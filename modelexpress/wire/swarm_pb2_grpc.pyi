@@ -31,11 +31,23 @@ class SwarmServiceStub:
     ]
     """Takes, renews, watches or ends the right to read storage for everyone."""
 
-    ListPulls: grpc.UnaryUnaryMultiCallable[
-        modelexpress.wire.swarm_pb2.ListPullsRequest,
-        modelexpress.wire.swarm_pb2.ListPullsResponse,
+    Attend: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.AttendRequest,
+        modelexpress.wire.swarm_pb2.AttendResponse,
     ]
-    """The pulls under way for one source id. For display only."""
+    """Stays open for as long as a source lives. If it breaks, the registry unlists the source, and the source publishes again."""
+
+    ReportLoad: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.LoadStatus,
+        modelexpress.wire.swarm_pb2.ReportLoadResponse,
+    ]
+    """Says how a load is going. For display only."""
+
+    Overview: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.OverviewRequest,
+        modelexpress.wire.swarm_pb2.OverviewResponse,
+    ]
+    """The identities of many records at once, and all the loads under way. For display only."""
 
 class SwarmServiceAsyncStub:
     Sync: grpc.aio.UnaryUnaryMultiCallable[
@@ -50,11 +62,23 @@ class SwarmServiceAsyncStub:
     ]
     """Takes, renews, watches or ends the right to read storage for everyone."""
 
-    ListPulls: grpc.aio.UnaryUnaryMultiCallable[
-        modelexpress.wire.swarm_pb2.ListPullsRequest,
-        modelexpress.wire.swarm_pb2.ListPullsResponse,
+    Attend: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.AttendRequest,
+        modelexpress.wire.swarm_pb2.AttendResponse,
     ]
-    """The pulls under way for one source id. For display only."""
+    """Stays open for as long as a source lives. If it breaks, the registry unlists the source, and the source publishes again."""
+
+    ReportLoad: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.LoadStatus,
+        modelexpress.wire.swarm_pb2.ReportLoadResponse,
+    ]
+    """Says how a load is going. For display only."""
+
+    Overview: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.swarm_pb2.OverviewRequest,
+        modelexpress.wire.swarm_pb2.OverviewResponse,
+    ]
+    """The identities of many records at once, and all the loads under way. For display only."""
 
 class SwarmServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -74,11 +98,27 @@ class SwarmServiceServicer(metaclass=abc.ABCMeta):
         """Takes, renews, watches or ends the right to read storage for everyone."""
 
     @abc.abstractmethod
-    def ListPulls(
+    def Attend(
         self,
-        request: modelexpress.wire.swarm_pb2.ListPullsRequest,
+        request: modelexpress.wire.swarm_pb2.AttendRequest,
         context: _ServicerContext,
-    ) -> typing.Union[modelexpress.wire.swarm_pb2.ListPullsResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.ListPullsResponse]]:
-        """The pulls under way for one source id. For display only."""
+    ) -> typing.Union[modelexpress.wire.swarm_pb2.AttendResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.AttendResponse]]:
+        """Stays open for as long as a source lives. If it breaks, the registry unlists the source, and the source publishes again."""
+
+    @abc.abstractmethod
+    def ReportLoad(
+        self,
+        request: modelexpress.wire.swarm_pb2.LoadStatus,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.swarm_pb2.ReportLoadResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.ReportLoadResponse]]:
+        """Says how a load is going. For display only."""
+
+    @abc.abstractmethod
+    def Overview(
+        self,
+        request: modelexpress.wire.swarm_pb2.OverviewRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.swarm_pb2.OverviewResponse, collections.abc.Awaitable[modelexpress.wire.swarm_pb2.OverviewResponse]]:
+        """The identities of many records at once, and all the loads under way. For display only."""
 
 def add_SwarmServiceServicer_to_server(servicer: SwarmServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

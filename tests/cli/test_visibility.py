@@ -195,7 +195,17 @@ def diagnose(env):
 def test_doctor_on_a_ready_host(start_registry, tmp_path):
     env = {"MX_AUTH_TOKEN": "hunter2", "MX_TLS_DIR": certificates(tmp_path, trustme.CA()), "MX_TLS_MUTUAL": "1"}
     ready, checks = diagnose({**env, "MX_SERVER_ADDRESS": start_registry(env=env).address, "MX_TRANSPROT": "tcp"})
-    assert ready and list(checks) == ["settings", "registry", "token", "tls", "nixl", "rdma", "memlock", "transport"]
+    assert ready and list(checks) == [
+        "settings",
+        "registry",
+        "token",
+        "peer",
+        "tls",
+        "nixl",
+        "rdma",
+        "memlock",
+        "transport",
+    ]
     assert (checks["token"], checks["tls"]) == (("ok", "accepted, and required"), ("ok", "mutual"))
     assert "MX_TRANSPROT" in checks["settings"][1] and re.search("back ends: .*UCX", checks["nixl"][1])
     assert "auto takes" in checks["transport"][1] and "hunter2" not in str(checks)
@@ -253,18 +263,20 @@ def test_one_port_shows_every_rank_of_a_pod_and_outlives_any_of_them(registry, s
     finish_all([first, second, third])
     first.load(1)
     second.begin("load")
-    wait_until(lambda: scrape(port)["mx_leases"] == 1)
+    wait_until(lambda: scrape(port)["mx_leases"] == scrape(port)["mx_loading pulling"] == 1)
     (nbytes,) = second.finish().bytes_by_source.values()
     seen = scrape(port)
     assert seen["mx_loads_total storage no_source"] == seen["mx_loads_total peer none"] == 1
     assert seen["mx_pulled_bytes_total tcp"] == seen["mx_loaded_bytes_total peer"] == nbytes
     assert seen["mx_load_bytes_per_second peer"] > 0 and seen["mx_shares"] == 2
+    wait_until(lambda: scrape(port)["mx_served_bytes_total tcp"] == nbytes)
 
     first.kill()
     second.flip_a_bit()
     third.load(1)
     seen = scrape(port)
     assert seen["mx_loads_total storage source_failed"] == seen["mx_digest_failures_total"] == 1
+    assert not any(seen[f"mx_loading {state}"] for state in ("waiting", "pulling", "storage"))
     assert seen["mx_failovers_total"] >= 1 and "mx_loads_total storage no_source" not in seen
     wait_until(lambda: scrape(port)["mx_leases"] == 0)
 

@@ -11,8 +11,8 @@ import pytest
 
 from modelexpress import p2p_pb2, p2p_pb2_grpc
 from modelexpress.errors import ConnectionLostError
-from modelexpress.load import storage_claim
-from modelexpress.load.activity import work_done
+from modelexpress.load import status
+from modelexpress.load.activity import usage
 from modelexpress.transport.nixl.link import NixlLink
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import TcpExporter
@@ -221,7 +221,7 @@ def load_a_model_that_storage_reshapes(worker, folder):
         wait_until(lambda: not earlier or (count("waited") == 3 if earlier == 1 else count("read") == 5), 30)
         worker.weights["extra"] = worker.weights["large"][:1]
 
-    storage_claim.log.info = lambda *line: (folder / f"waited-{os.getpid()}").touch()
+    status.log.info = lambda *line: (folder / f"waited-{os.getpid()}").touch()
     return worker.peer.load(IDENTITY, rank=0, weights=worker.weights, fallback=read_storage).reason
 
 
@@ -271,8 +271,8 @@ def test_random_faults(transport):
 def test_the_work_of_a_child_process_counts_as_progress():
     with subprocess.Popen(["dd", "if=/dev/zero", "of=/dev/null", "bs=1M"]) as child:
         try:
-            before = work_done()[1]
-            wait_until(lambda: work_done()[1] - before > 1 << 28)
+            before = usage().read
+            wait_until(lambda: usage().read - before > 1 << 28)
         finally:
             child.kill()
 

@@ -16,6 +16,7 @@ from modelexpress.registry.server.swarms import SwarmService
 from modelexpress.registry.stores.memory_store import MemoryStore
 from modelexpress.registry.stores.redis_store import RedisStore
 from modelexpress.swarm.members import MOST_READERS
+from modelexpress.swarm.recovery import Recovery
 from modelexpress.wire import swarm_pb2
 from tests.support.processes import ROOT
 
@@ -33,7 +34,8 @@ class Calls:
         self.run = self._loop.run_until_complete
         for store in stores:
             store.now = lambda: self.now
-        self.p2p = P2pService(stores[0], heartbeat_timeout=90)
+        self._recovery = Recovery(lambda: 0)
+        self.p2p = P2pService(stores[0], 90, self._recovery)
 
     def close(self):
         for store in self.stores:
@@ -44,9 +46,12 @@ class Calls:
         self._turn += 1
         store = self.stores[self._turn % len(self.stores)]
         messages, service = (
-            (pb, P2pService(store, 90)) if hasattr(P2pService, method) else (swarm_pb2, SwarmService(store))
+            (pb, P2pService(store, 90, self._recovery))
+            if hasattr(P2pService, method)
+            else (swarm_pb2, SwarmService(store, self._recovery))
         )
-        return getattr(service, method)(getattr(messages, f"{method}Request")(**fields), None)
+        request = swarm_pb2.LoadStatus if method == "ReportLoad" else getattr(messages, f"{method}Request")
+        return getattr(service, method)(request(**fields), None)
 
     def __call__(self, method, **fields):
         return self.run(self.begin(method, **fields))
@@ -213,24 +218,24 @@ def test_a_reported_source_is_avoided_for_a_while(calls):
     assert sorted(calls.sync("a")) == sorted(calls.sync("b")) == ["bad", "good"]
 
 
-def test_pulls_are_listed_with_their_progress(calls):
-    source_id = calls.publish("source", rank=1)
-    calls.sync("source", mx_source_id=source_id, rank=1, state=COMPLETE, endpoint="e")
-    calls.sync("reader", mx_source_id=source_id, rank=1, progress=0.5)
-    (pull,) = calls("ListPulls", mx_source_id=source_id).pulls
-    assert (pull.worker_id, pull.rank, pull.progress, pull.upstreams) == ("reader", 1, 0.5, ["source"])
+def test_loads_are_listed_until_they_end_or_fall_silent(calls):
+    for name in ("ending", "dying"):
+        calls("ReportLoad", name=name, rank=1, state="PULLING", bytes=5, upstreams=["source"])
+    calls("ReportLoad", name="ending", state="ENDED")
+    (load,) = calls("Overview").loads
+    assert (load.name, load.rank, load.bytes, load.upstreams) == ("dying", 1, 5, ["source"])
     calls.now += 20
-    assert not calls("ListPulls", mx_source_id=source_id).pulls
+    assert not calls("Overview").loads
 
 
 def test_of_many_that_ask_at_once_one_gets_the_claim_and_one_takes_over(calls):
-    async def ask(owners):
-        asking = (calls.begin("Claim", mx_source_id="id", owner=str(owner), action=TAKE) for owner in owners)
+    async def ask(owners, **fields):
+        asking = (calls.begin("Claim", mx_source_id="id", owner=str(owner), action=TAKE, **fields) for owner in owners)
         return {answer.holder for answer in await asyncio.gather(*asking)}
 
     (first,) = calls.run(ask(range(20)))
     calls.now += 6
-    (second,) = calls.run(ask(range(20, 40)))
+    (second,) = calls.run(ask(range(20, 40), take_over=first))
     assert int(first) < 20 <= int(second)
     calls.claim(second, action=RELEASE)
     assert calls.claim("waiter", waiting_for=second) == ""

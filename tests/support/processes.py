@@ -80,10 +80,10 @@ class Remote:
         if number == signal.SIGSTOP:
             wait_until(lambda: is_stopped(self.process.pid))
 
-    def leave(self):
+    def leave(self, wait=True):
         """Lets the process end as a script does."""
         self._pipe.send(None)
-        self.process.join(20)
+        self.process.join(20 if wait else 0)
 
     def kill(self):
         self.process.kill()

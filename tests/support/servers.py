@@ -46,6 +46,8 @@ class Forwarder:
 
     def __init__(self, ports):
         self.ports, self.seen = list(ports), bytearray()
+        self.flowing = threading.Event()  # Clear it to hold all traffic back.
+        self.flowing.set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
@@ -73,6 +75,7 @@ class Forwarder:
                 if not (data := ready[0].recv(1 << 16)):
                     return
                 self.seen += data
+                self.flowing.wait(60)
                 other[ready[0]].sendall(data)
 
     def close(self):

@@ -1,5 +1,6 @@
 """Weights and workers that several test files use."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -8,6 +9,8 @@ import torch
 
 import modelexpress as mx
 import modelexpress.load.peer
+from modelexpress.cli.fleet import describe_fleet
+from modelexpress.registry.client.connection import for_commands
 
 IDENTITY = mx.SourceIdentity(model_name="org/model", revision="r1", dtype="float32")
 
@@ -36,6 +39,11 @@ def fill(weights, seed, megabytes=6):
         weights[name].copy_(tensor)
 
 
+def listed_loads():
+    with contextlib.closing(for_commands(mx.Settings())) as registry:
+        return [load for source in describe_fleet(registry, "") for load in source["loads"]]
+
+
 class Worker:
     """A user's process."""
 
@@ -48,15 +56,16 @@ class Worker:
         fill(self.weights, seed, self.megabytes)
         self.peer.share(identity, rank=0, weights=self.weights)
 
-    def load(self, seed=None, storage_seconds=0, busy=True, note=None):
-        """Storage holds the weights of `seed`. Each read of it appends a line to the file `note`."""
+    def load(self, seed=None, storage_seconds=0, busy=True, note=None, until=None):
+        """Storage holds the weights of `seed`. Each read of it appends a line to the file `note`, and ends early
+        once the file `until` exists."""
 
         def read_storage():
             if note:
                 with open(note, "a") as file:
                     print(os.getpid(), file=file)
             deadline = time.monotonic() + storage_seconds
-            while time.monotonic() < deadline:
+            while time.monotonic() < deadline and not (until and until.exists()):
                 time.sleep(0.02)
                 if busy:
                     Path(torch.__file__).read_bytes()

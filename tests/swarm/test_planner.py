@@ -1,11 +1,10 @@
-"""The planner, the membership and the claim, with no clock and no network."""
+"""The planner and the membership, with no clock and no network."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.simulator import Fleet
-from modelexpress.swarm.claim import LEASE_SECONDS, Claim
 from modelexpress.swarm.members import MOST_READERS, MOST_UPSTREAMS, Member, SwarmMembers
 from modelexpress.swarm.planner import Planner
 
@@ -138,28 +137,3 @@ def test_a_silent_readers_slot_comes_free():
     assert "source" not in join(membership, "late")
     membership.expire(now=6)
     assert join(membership, "late") == ["source"]
-
-
-def test_one_of_many_takes_over_a_claim_that_is_not_renewed():
-    claim = Claim()
-    assert [claim.ask(name, "", 0, take=True) for name in "abc"] == ["a"] * 3
-    assert claim.ask("a", "", LEASE_SECONDS - 1, take=True) == "a"
-    assert claim.ask("b", "a", LEASE_SECONDS + 1, take=True) == "a"
-    assert claim.ask("watcher", "a", 2 * LEASE_SECONDS, take=False) == ""
-    assert [claim.ask(name, "a", 2 * LEASE_SECONDS, take=True) for name in "cba"] == ["c"] * 3
-
-
-def test_the_end_of_a_claim_sends_waiters_to_look_and_an_abandoned_one_is_not_passed_on():
-    claim = Claim()
-    claim.ask("a", "", 0, take=True)
-    claim.release("b", 1, abandon=False)
-    assert claim.ask("b", "a", 1, take=True) == "a"
-    claim.release("a", 1, abandon=False)
-    assert claim.ask("b", "a", 2, take=True) == ""
-    assert claim.ask("b", "", 2, take=True) == "b"
-    claim.release("b", 3, abandon=True)
-    assert [claim.ask("c", "", now, take=True) for now in (4, 64)] == ["", "c"]
-
-
-def test_a_restarted_registry_learns_the_holder_from_a_waiter():
-    assert Claim().ask("b", "a", 100, take=True) == "a"

@@ -1,7 +1,6 @@
 """Host memory for one group of a rollout rank's slices, with a part for each trainer rank that supplies it."""
 
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -107,18 +106,16 @@ class ReceiveBuffer:
         holders = [PeerClient(offers[r].worker_id, offers[r].endpoint, settings, n) for n, r in enumerate(parts.ranks)]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
-        deadline = time.monotonic() + settings.refit_timeout
         try:
-            while len(receipts) < manifest.count:
+            if len(receipts) < manifest.count:
                 pull = Pull(Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, self._worker)
                 if relay := pull.run()[1]:
                     self._relays.callback(relay.withdraw)  # Kept for slower ranks, until the next version.
-                lacking = [offers[r].worker_id for r in parts.ranks if not receipts.keys() >= set(parts.pieces[r])]
-                if lost := [name for name in lacking if name in failures]:
-                    raise RefitError(f"{names[lost[0]]}: {failures[lost[0]]}")
-                # A pull gives up on ranks that are busy with other readers sooner than we do.
-                if lacking and (pull.busy.isdisjoint(lacking) or time.monotonic() > deadline):
-                    raise RefitError(f"{names[lacking[0]]} did not send its pieces in time")
+            lacking = [offers[r].worker_id for r in parts.ranks if not receipts.keys() >= set(parts.pieces[r])]
+            if lost := [name for name in lacking if name in failures]:
+                raise RefitError(f"{names[lost[0]]}: {failures[lost[0]]}")
+            if lacking:
+                raise RefitError(f"{names[lacking[0]]} did not send its pieces in time")
         except LoadError as error:
             raise RefitError(str(error)) from None
         finally:

@@ -20,7 +20,6 @@ from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.refit.trainer.store import TrainerStore
 from modelexpress.refit.trainer.witness import Witness
 from modelexpress.registry.convert import to_wire
-from modelexpress.serve.heartbeat import Heartbeat
 from modelexpress.serve.share import new_name
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -60,7 +59,7 @@ class Trainer:
             service = TrainerService(self._worker_id, self._store, self._witness, settings)
             add_TrainerServiceServicer_to_server(service, worker.server.grpc)  # type: ignore[arg-type]
             self._endpoint = worker.server.listen()
-            stack.callback(Heartbeat(worker.registry, self._records, settings.heartbeat_interval_secs).stop)
+            stack.callback(worker.heartbeat.keep_listed(self._records))
             self._close = multiprocessing.util.Finalize(None, stack.pop_all().close, exitpriority=1)
 
     def __enter__(self) -> "Trainer":

@@ -9,9 +9,12 @@ from modelexpress.identity.difference import difference_text, differences
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.convert import from_wire
+from modelexpress.text import duration_text, plain, size_text
+from modelexpress.wire.swarm_pb2 import LoadStatus
 
 # A near miss is looked for on the way to storage, so only among the workers that were heard from last.
 _NEAR_WORKERS, _NEAR_IDENTITIES = 512, 8
+STATES = {LoadStatus.WAITING: "waiting", LoadStatus.PULLING: "pulling", LoadStatus.STORAGE: "storage"}
 
 
 def listed(registry: Connection, **filters: Any) -> dict[str, list[pb.SourceInstanceRef]]:
@@ -47,3 +50,19 @@ def near_miss(registry: Connection, identity: SourceIdentity) -> str:
         return ""
     nearest = min(others, key=lambda other: (len(differences(identity, other)), other.mx_source_id))
     return f"this model is served as {nearest.mx_source_id}, which differs in {difference_text(identity, nearest)}"
+
+
+def progress_text(load: LoadStatus) -> str:
+    """The same words serve a worker's log and `modelexpress sources`."""
+    elapsed = duration_text(load.seconds)
+    if load.state == load.STORAGE:
+        return f"reading storage, about {size_text(load.bytes)} after {elapsed}"
+    if load.state == load.PULLING:
+        left = f", {duration_text(load.seconds_left)} left" if load.seconds_left else ""
+        part = f"{load.bytes / max(load.total_bytes, 1):.0%} of {size_text(load.total_bytes)}"
+        return f"pulling from {len(load.upstreams)} worker(s), {part} after {elapsed}{left}"
+    return plain(
+        f"waiting for {', '.join(load.upstreams)}, {elapsed} so far"
+        if load.upstreams
+        else f"finding peers, {elapsed} so far"
+    )

@@ -1,5 +1,6 @@
 """The registry's client."""
 
+import math
 import socket
 import threading
 import time
@@ -11,13 +12,14 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.access import tls
 from modelexpress.access.hosts import host_to_serve_on, our_address_towards
 from modelexpress.access.tokens import credentials
-from modelexpress.errors import RegistryError, TokenError
+from modelexpress.errors import OutageError, RegistryError, TokenError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.registry.convert import to_wire
 from modelexpress.registry.rpc import explain, open_channel
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
 from modelexpress.wire.access_pb2_grpc import KeyServiceStub
+from modelexpress.wire.swarm_pb2 import AttendRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 
 _Identity = SourceIdentity | pb.SourceIdentity
@@ -36,7 +38,8 @@ class Connection:
         """`timeout` is for one attempt."""
         self.address = address
         self.timeout = timeout
-        self.is_down = False
+        self.is_down = self.has_answered = False
+        self.silent_since = -math.inf  # When the first of the calls that have gone unanswered began.
         self._settings = settings
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
@@ -60,16 +63,23 @@ class Connection:
         """None from a registry that has no keys for workers."""
         return self._call(KeyServiceStub, method, request, timeout)
 
+    def attend(self, request: AttendRequest) -> "grpc.Future[Any]":
+        """Opens the call that lasts for as long as both sides live."""
+        return SwarmServiceStub(self._open()).Attend.future(request, metadata=credentials(self._settings))
+
+    def _open(self) -> grpc.Channel:
+        with self._lock:
+            self._channel = self._channel or open_channel(self.address, self._settings)
+            return self._channel
+
     def _call(self, stub: type, method: str, request: object, timeout: float | None) -> Any:
         """Every call may safely be repeated."""
         started, patience, pause, cause = time.monotonic(), timeout or self.patience, 0.01, ""
         retry_until = started + (0 if self.is_down else min(patience, _RETRY_SECONDS))
         while True:
-            with self._lock:
-                channel = self._channel = self._channel or open_channel(self.address, self._settings)
             allowed = min(timeout or self.timeout, started + patience - time.monotonic())
             try:
-                response = getattr(stub(channel), method)(request, allowed, credentials(self._settings))
+                response = getattr(stub(self._open()), method)(request, allowed, credentials(self._settings))
                 break
             except grpc.RpcError as error:
                 code, cause = error.code(), cause or explain(error)
@@ -83,11 +93,11 @@ class Connection:
             # A channel that has failed refuses calls until its back-off ends. A new one may reach another replica.
             self._channel = None
             if time.monotonic() + pause >= retry_until:
-                self.is_down = True
-                raise RegistryError(f"the registry at {self.address} is unreachable ({cause})")
+                self.silent_since, self.is_down = self.silent_since if self.is_down else started, True
+                raise OutageError(f"the registry at {self.address} is unreachable ({cause})")
             time.sleep(pause)
             pause = min(2 * pause, 0.3)
-        self.is_down = False
+        self.is_down, self.has_answered = False, True
         return response
 
     def worker_host(self) -> str:

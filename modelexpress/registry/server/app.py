@@ -24,7 +24,8 @@ from modelexpress.registry.server.swarms import SwarmService
 from modelexpress.registry.stores.contract import Store
 from modelexpress.registry.stores.memory_store import MemoryStore
 from modelexpress.settings import Address, Settings
-from modelexpress.swarm.timing import heartbeat_delay
+from modelexpress.swarm.recovery import Recovery
+from modelexpress.swarm.timing import heartbeat_delay, report_delay
 from modelexpress.wire import access_pb2_grpc, swarm_pb2, swarm_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ _LIVENESS = "liveness"
 _CHECK_SECONDS = 0.5
 _SWEEP_SECONDS = 60
 _GRACE_SECONDS = 2
+# A worker whose host vanishes closes no connection. With this, it is unlisted within ten seconds all the same.
+_PING_SECONDS = 4
 
 
 @contextlib.asynccontextmanager
@@ -43,7 +46,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
     """Yields the address in use, which has a real port if `address` has port 0. Closes the store."""
     require_may_listen(address.host, settings)
     keeper = _Keeper(store, settings.heartbeat_timeout_secs)
-    server = grpc.aio.server(interceptors=[Gate(settings)], options=server_options(limits.MESSAGE_BYTES))
+    server = grpc.aio.server(interceptors=[Gate(settings)], options=server_options(limits.MESSAGE_BYTES, _PING_SECONDS))
     p2p_pb2_grpc.add_P2pServiceServicer_to_server(keeper.service, server)  # type: ignore[arg-type]
     swarm_pb2_grpc.add_SwarmServiceServicer_to_server(keeper.swarm, server)  # type: ignore[arg-type]
     access_pb2_grpc.add_KeyServiceServicer_to_server(KeyService(store, settings), server)  # type: ignore[arg-type]
@@ -58,6 +61,8 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
         ) from None
     await keeper.health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
     await keeper.look()
+    if address.port:  # On a port that was chosen just now, no earlier registry can have had workers.
+        keeper.recovery.begin()
     await server.start()
     keeping = asyncio.create_task(keeper.run())
     try:
@@ -65,6 +70,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
     finally:
         keeping.cancel()
         await keeper.health.enter_graceful_shutdown()
+        keeper.swarm.stopping.set()
         await server.stop(_GRACE_SECONDS)
         await store.close()
 
@@ -74,7 +80,9 @@ class _Keeper:
 
     def __init__(self, store: Store, heartbeat_timeout: float) -> None:
         self.health = health.aio.HealthServicer()
-        self.service, self.swarm = P2pService(store, heartbeat_timeout), SwarmService(store)
+        self.recovery = Recovery(time.monotonic)
+        self.service = P2pService(store, heartbeat_timeout, self.recovery)
+        self.swarm = SwarmService(store, self.recovery)
         self._store, self._heartbeat_timeout = store, heartbeat_timeout
         self._was_up = True
         self._swept_at = time.monotonic()
@@ -85,6 +93,7 @@ class _Keeper:
             await self.look()
 
     async def look(self) -> None:
+        self.recovery.is_under_way()  # Shows it that we are running.
         try:
             # First, since a store that is out of memory takes nothing but deletions.
             if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
@@ -94,8 +103,10 @@ class _Keeper:
             await self._store.check()
             metrics.RECORDS.set(records := await self._store.count())
             self.swarm.heartbeat_delay = min(heartbeat_delay(records), self._heartbeat_timeout / 3)
+            self.swarm.report_delay = report_delay(await self._store.count_loads())
             if not self._was_up:
                 log.info("the store is back")
+                self.recovery.begin()
             self._was_up = True
         except StoreError as error:
             if self._was_up:

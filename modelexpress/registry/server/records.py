@@ -8,6 +8,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import IdentityError, LimitError
 from modelexpress.registry.convert import from_wire
 from modelexpress.registry.stores.contract import Beat, Entry, Index, Store, record_key
+from modelexpress.swarm.recovery import Recovery
 
 _KEEP_STALE_MS = 3_600_000
 _FULL = (
@@ -16,17 +17,17 @@ _FULL = (
 
 
 class P2pService:
-    def __init__(self, store: Store, heartbeat_timeout: float) -> None:
-        self._store = store
+    def __init__(self, store: Store, heartbeat_timeout: float, recovery: Recovery) -> None:
+        self._store, self._recovery = store, recovery
         self._timeout_ms = int(heartbeat_timeout * 1000)
 
     def _now_ms(self) -> int:
         return int(self._store.now() * 1000)
 
     def _status(self, entry: Entry) -> pb.SourceStatus.ValueType:
-        """A worker that has gone quiet is stale, whatever it last said."""
+        """A worker that has gone quiet is stale, whatever it last said, unless it was we who could not hear it."""
         expired = self._now_ms() - entry.beat.at_ms > self._timeout_ms
-        return pb.SOURCE_STATUS_STALE if expired else entry.beat.status
+        return pb.SOURCE_STATUS_STALE if expired and not self._recovery.is_under_way() else entry.beat.status
 
     async def sweep(self, *, keep_stale: bool = True) -> None:
         await self._store.delete_older(self._now_ms() - self._timeout_ms - (_KEEP_STALE_MS if keep_stale else 0))

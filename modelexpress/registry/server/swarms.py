@@ -1,25 +1,31 @@
 """The calls of proto/swarm.proto."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 from itertools import chain
 
 from modelexpress import limits, p2p_pb2
-from modelexpress.errors import LimitError
+from modelexpress.errors import LimitError, StoreError
 from modelexpress.registry import labels
 from modelexpress.registry.server import metrics
 from modelexpress.registry.stores.contract import Beat, Index, Store, record_key
-from modelexpress.swarm.claim import Claim
 from modelexpress.swarm.members import Member
+from modelexpress.swarm.recovery import Recovery
 from modelexpress.wire import swarm_pb2 as pb
 
 _LONGEST_KEEP_SECONDS = 3600
+# A live source whose connection broke has this long to publish again.
+_RETURN_SECONDS = 1
+_RECORDS_AT_ONCE = 200
 
 
 class SwarmService:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.heartbeat_delay = 0.0
+    def __init__(self, store: Store, recovery: Recovery) -> None:
+        self._store, self._recovery = store, recovery
+        self.heartbeat_delay, self.report_delay = 0.0, 1.0
+        self.stopping = asyncio.Event()
+        self._departures: set[asyncio.Task[None]] = set()
 
     async def Sync(self, request: pb.SyncRequest, context: object) -> pb.SyncResponse:
         _check(request)
@@ -41,7 +47,6 @@ class SwarmService:
             place=dict(request.place),
             upstreams=frozenset(request.upstreams),
             expires=now + keep,
-            progress=max(0, min(1, request.progress)),
         )
         if not member.complete:
             membership, avoid = await store.membership(swarm), set(request.avoid)
@@ -64,33 +69,48 @@ class SwarmService:
 
     async def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimResponse:
         limits.check_strings(request.mx_source_id, request.scope, request.owner, request.waiting_for)
-        store, action, name = self._store, request.action, f"{request.mx_source_id}/{request.scope}"
-        if action in (request.RELEASE, request.ABANDON):
-            abandon = action == request.ABANDON
-            await store.change_claim(name, lambda claim: claim.release(request.owner, store.now(), abandon=abandon))
-            return pb.ClaimResponse()
-        recovering = await store.is_recovering()
+        store, name = self._store, f"{request.mx_source_id}/{request.scope}"
+        recovering = await store.is_recovering() or self._recovery.is_under_way(is_large=request.is_large)
+        return await store.change_claim(name, lambda claim: claim.answer(request, store.now(), recovering=recovering))
 
-        def ask(claim: Claim) -> str:
-            is_renewal = request.waiting_for == request.owner
-            take = action == request.TAKE and (is_renewal or not recovering)
-            return claim.ask(request.owner, request.waiting_for, store.now(), take=take)
+    async def Attend(self, request: pb.AttendRequest, context: object) -> pb.AttendResponse:
+        limits.check_strings(request.record.mx_source_id, request.record.worker_id, request.call_id)
+        try:
+            await self.stopping.wait()
+        except asyncio.CancelledError:
+            self._departures.add(task := asyncio.create_task(self.unlist_unless_it_returns(request)))
+            task.add_done_callback(self._departures.discard)
+            raise
+        return pb.AttendResponse()
 
-        holder = await store.change_claim(name, ask)
-        return pb.ClaimResponse(holder=holder, recovering=recovering and not holder)
+    async def unlist_unless_it_returns(self, request: pb.AttendRequest) -> None:
+        """If the store is down now, the record expires later for lack of heartbeats."""
+        await asyncio.sleep(_RETURN_SECONDS)
+        while self._recovery.is_under_way():
+            await asyncio.sleep(_RETURN_SECONDS)
+        store, name = self._store, request.record
+        with contextlib.suppress(StoreError):
+            for entry in await store.newest(Index.worker(name.mx_source_id, name.worker_id), 1):
+                if entry.ref.topology.get(labels.CALL_ID) == request.call_id:
+                    manifest_id = entry.ref.topology.get(labels.MANIFEST, "")
+                    await store.beat(entry.key, Beat(p2p_pb2.SOURCE_STATUS_STALE, int(store.now() * 1000)))
+                    await store.leave(_swarm(name.mx_source_id, name.rank, manifest_id), name.worker_id)
 
-    async def ListPulls(self, request: pb.ListPullsRequest, context: object) -> pb.ListPullsResponse:
-        limits.check_strings(source_id := request.mx_source_id)
-        refs = [entry.ref for entry in await self._store.newest(Index.source(source_id), limits.RECORDS)]
-        swarms = {
-            _swarm(source_id, ref.worker_rank, ref.topology.get(labels.MANIFEST, "")): ref.worker_rank for ref in refs
-        }
-        memberships = await asyncio.gather(*map(self._store.membership, swarms))
-        response, now = pb.ListPullsResponse(), self._store.now()
-        for rank, membership in zip(swarms.values(), memberships, strict=True):
-            for m in membership.members.values():
-                if not m.complete and m.expires > now:
-                    response.pulls.add(worker_id=m.worker_id, rank=rank, progress=m.progress, upstreams=m.upstreams)
+    async def ReportLoad(self, request: pb.LoadStatus, context: object) -> pb.ReportLoadResponse:
+        limits.check("the status's size in bytes", request.ByteSize(), limits.LOAD_STATUS_BYTES)
+        keep = 0 if request.state == request.ENDED else 3 * self.report_delay + 2
+        await self._store.put_load(request.name, request.SerializeToString(), self._store.now() + keep)
+        return pb.ReportLoadResponse(delay=self.report_delay)
+
+    async def Overview(self, request: pb.OverviewRequest, context: object) -> pb.OverviewResponse:
+        limits.check("the number of records", len(request.records), limits.RECORDS)
+        keys = [record_key(name.mx_source_id, name.rank, name.worker_id) for name in request.records]
+        limits.check_strings(*(name.worker_id + name.mx_source_id for name in request.records))
+        response = pb.OverviewResponse(loads=map(pb.LoadStatus.FromString, await self._store.loads()))
+        for at in range(0, len(keys), _RECORDS_AT_ONCE):
+            for stored in await asyncio.gather(*map(self._store.record, keys[at : at + _RECORDS_AT_ONCE])):
+                record = p2p_pb2.PublishMetadataRequest.FromString(stored or b"")
+                response.identities.append(record.identity.SerializeToString())
         return response
 
 

@@ -76,7 +76,7 @@ class Store(Protocol):
         """Raises unless the store takes writes."""
 
     async def is_recovering(self) -> bool:
-        """Whether it has just lost its data, so that sources may exist that it does not list yet."""
+        """Whether it has just lost its data under a running registry, so that it may not list every source yet."""
 
     async def secret(self, proposal: bytes) -> bytes:
         """The same for all registries on this store: the first that was proposed."""
@@ -110,5 +110,13 @@ class Store(Protocol):
     async def change_claim(self, name: str, change: Callable[[Claim], T]) -> T:
         """Atomic across all registries. `change` may be called again, on a newer claim."""
 
+    async def put_load(self, name: str, status: bytes, until: float) -> None:
+        """A full store leaves a new load out, since loads are only for display."""
+
+    async def loads(self) -> list[bytes]:
+        """Those whose time has not run out."""
+
+    async def count_loads(self) -> int: ...
+
     async def forget_swarms(self) -> None:
-        """Drops the members and claims that have expired."""
+        """Drops the members, claims and loads that have expired."""

@@ -15,8 +15,9 @@ T = TypeVar("T")
 
 
 class MemoryStore:
-    def __init__(self, most: int = limits.RECORDS) -> None:
-        self._most = most
+    def __init__(self, most: int = limits.RECORDS, clock: Callable[[], float] = time.time) -> None:
+        self._most, self._clock = most, clock
+        self._loads: dict[str, tuple[bytes, float]] = {}
         self._secret = b""
         self._records: dict[str, bytes] = {}
         self._indexes: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
@@ -25,13 +26,13 @@ class MemoryStore:
         self._claims: defaultdict[str, Claim] = defaultdict(Claim)
 
     def now(self) -> float:
-        return time.time()
+        return self._clock()
 
     async def check(self) -> None:
         pass
 
     async def is_recovering(self) -> bool:
-        return False  # It cannot tell a restart from a first start, which must not wait.
+        return False
 
     async def secret(self, proposal: bytes) -> bytes:
         self._secret = self._secret or proposal
@@ -96,8 +97,21 @@ class MemoryStore:
     async def change_claim(self, name: str, change: Callable[[Claim], T]) -> T:
         return change(self._claims[name])
 
+    async def put_load(self, name: str, status: bytes, until: float) -> None:
+        self._loads.pop(name, None)
+        if until > self.now() and len(self._loads) < self._most:
+            self._loads[name] = status, until
+
+    async def loads(self) -> list[bytes]:
+        now = self.now()
+        return [status for status, until in self._loads.values() if until > now]
+
+    async def count_loads(self) -> int:
+        return len(self._loads)
+
     async def forget_swarms(self) -> None:
         now = self.now()
+        self._loads = {name: load for name, load in self._loads.items() if load[1] > now}
         drop_empty(self._memberships, now)
         self._members = {
             (swarm, worker_id) for swarm, membership in self._memberships.items() for worker_id in membership.members

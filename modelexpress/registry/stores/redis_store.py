@@ -7,6 +7,8 @@ changes:SWARM  those fields by the time of their last change, so that a registry
 notes          every [swarm, field] by the time after which it may go
 claim:NAME     a claim, which expires by itself
 secret         from which the keys of workers with ServiceAccount tokens are derived
+load:NAME      a load's status, which expires by itself
+loads          those names by the time at which they expire
 alive          missing if the data is new or lost, or no registry has reached it for a while
 recovering     set for a few seconds by the registry that notices that
 """
@@ -99,6 +101,12 @@ for _, note in ipairs(notes) do
 end
 return #notes
 """
+_PUT_LOAD = """
+redis.call('ZREM', P..'loads', ARGV[1])
+if tonumber(ARGV[4]) <= 0 or redis.call('ZCARD', P..'loads') >= tonumber(ARGV[5]) then return end
+redis.call('ZADD', P..'loads', ARGV[3], ARGV[1])
+redis.call('SET', P..'load:'..ARGV[1], ARGV[2], 'PX', ARGV[4])
+"""
 _SWAP_CLAIM = """
 if (redis.call('GET', P..'claim:'..ARGV[1]) or '') ~= ARGV[2] then return 0 end
 redis.call('SET', P..'claim:'..ARGV[1], ARGV[3], 'PX', ARGV[4])
@@ -181,7 +189,8 @@ class RedisStore:
             elif note is None:
                 membership.remove(worker_id)
             else:
-                membership.update(Member(**{**note, "upstreams": frozenset(note["upstreams"])}))
+                fields = {field.name: note[field.name] for field in dataclasses.fields(Member)}
+                membership.update(Member(**{**fields, "upstreams": frozenset(note["upstreams"])}))
         return membership
 
     async def _post(self, swarm: str, field: str, note: object, until: float) -> bool:
@@ -206,7 +215,20 @@ class RedisStore:
                 return result
         raise StoreError("a claim keeps changing under this call")
 
+    async def put_load(self, name: str, status: bytes, until: float) -> None:
+        await self._run(_PUT_LOAD, name, status, until, int((until - self.now()) * 1000), self._most)
+
+    async def loads(self) -> list[bytes]:
+        names = await self._link.call("ZRANGEBYSCORE", f"{_PREFIX}loads", self.now(), "inf")
+        keys = [f"{_PREFIX}load:".encode() + name for name in names]
+        batches = [await self._link.call("MGET", *keys[at : at + _BATCH]) for at in range(0, len(keys), _BATCH)]
+        return [status for batch in batches for status in batch if status]
+
+    async def count_loads(self) -> int:
+        return int(await self._link.call("ZCARD", f"{_PREFIX}loads"))
+
     async def forget_swarms(self) -> None:
+        await self._link.call("ZREMRANGEBYSCORE", f"{_PREFIX}loads", "-inf", self.now())
         drop_empty(self._memberships, self.now())
         self._read_up_to = {swarm: at for swarm, at in self._read_up_to.items() if swarm in self._memberships}
         while await self._run(_FORGET_NOTES, self.now(), _BATCH) == _BATCH:

@@ -1,5 +1,6 @@
 """The reader's side: parallel sockets that read straight into the tensors. `server.py` describes the protocol."""
 
+import contextlib
 import os
 import socket
 import ssl
@@ -11,7 +12,7 @@ from modelexpress.errors import ConnectionLostError, SourceError
 from modelexpress.pieces.channels import ChannelPool
 from modelexpress.settings import Settings
 from modelexpress.transport.tcp.server import MAGIC, MOST_LANES
-from modelexpress.transport.tcp.sockets import fill, prepare, secured, send, shut
+from modelexpress.transport.tcp.sockets import fill, prepare, receive, secured, send, shut
 from modelexpress.wire import peer_pb2
 
 
@@ -24,18 +25,10 @@ class TcpLink:
     ) -> None:
         """`first` is our number for the source's first piece."""
         self._channels, self._first = channels, first
-        self._stall = stall = settings.stall_timeout
-        certificates = tls.for_client(settings)
-        self._sockets: list[socket.socket] = []
-        try:
-            for _ in range(self.lanes):
-                sock = socket.create_connection((host, offer.port), timeout=stall)
-                self._sockets.append(sock := secured(sock, certificates.as_client if certificates else None))
-                prepare(sock, stall)
-                send(sock, [memoryview(MAGIC + offer.ticket)], stall)
-        except (OSError, OverflowError, UnicodeError) as error:
-            self.close()
-            raise _failure(error)(f"cannot connect to its data port {offer.port}: {error}") from None
+        self._stall = settings.stall_timeout
+        with contextlib.ExitStack() as opened:
+            self._sockets = [opened.enter_context(_connect(host, offer, settings)) for _ in range(self.lanes)]
+            opened.pop_all()
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         sock, theirs = self._sockets[lane], [piece - self._first for piece in pieces]
@@ -52,6 +45,30 @@ class TcpLink:
     def close(self) -> None:
         for sock in self._sockets:
             sock.close()
+
+
+def _connect(host: str, offer: peer_pb2.TcpOffer, settings: Settings) -> socket.socket:
+    certificates, stall = tls.for_client(settings), settings.stall_timeout
+    try:
+        with contextlib.ExitStack() as opened:
+            sock = opened.enter_context(socket.create_connection((host, offer.port), timeout=stall))
+            sock = opened.enter_context(secured(sock, certificates.as_client if certificates else None))
+            prepare(sock, stall)
+            send(sock, [memoryview(MAGIC + offer.ticket)], stall)
+            opened.pop_all()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise _failure(error)(f"cannot connect to its data port {offer.port}: {error}") from None
+    return sock
+
+
+def read_first_byte(host: str, offer: peer_pb2.TcpOffer, settings: Settings) -> None:
+    """Proves the data path to a source, whatever it holds."""
+    with _connect(host, offer, settings) as sock:
+        try:
+            send(sock, [memoryview(struct.pack("<II", 1, 0))], settings.stall_timeout)
+            receive(sock, 1, settings.stall_timeout)
+        except OSError as error:
+            raise SourceError(f"its data port {offer.port} sent nothing: {error}") from None
 
 
 def _failure(error: Exception) -> type[SourceError]:
