@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelexpress.errors import ReviewError, SettingsError
-from modelexpress.settings import ACCOUNT_PREFIX, Address, Settings
+from modelexpress.settings import Address, Settings
+from modelexpress.settings.values import ACCOUNT_PREFIX
 from modelexpress.text import plain
 
 _LONGEST_TOKEN = 8 << 10

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from modelexpress.access.accounts import claims
 from modelexpress.access.rotation import Rotating
 from modelexpress.errors import SettingsError
-from modelexpress.settings import TOKEN_PATTERN, Settings
+from modelexpress.settings import Settings
+from modelexpress.settings.environment import clean, require_expanded
+from modelexpress.settings.values import TOKEN_PATTERN
 
 REFUSAL = "the token is missing or wrong; set MX_AUTH_TOKEN or MX_AUTH_TOKEN_PATH as on the server"
 _LONGEST_FILE = 16 << 10
@@ -24,12 +26,17 @@ def _from_file(path: str, before: list[str] | None) -> list[str]:
             text = file.read(_LONGEST_FILE + 1)
     except OSError as error:
         raise SettingsError(f"cannot read the file that MX_AUTH_TOKEN_PATH names: {error.strerror}") from None
-    found = [line.strip() for line in text.splitlines() if line.strip()]
+    found = list(filter(None, map(clean, text.splitlines())))
     if not found or len(text) > _LONGEST_FILE or not all(re.fullmatch(TOKEN_PATTERN, token) for token in found):
         raise SettingsError(
             "the file that MX_AUTH_TOKEN_PATH names must hold one token on each line, "
             "in printable ASCII without spaces, and at most 16 KiB. Save it as UTF-8, not UTF-16."
         )
+    try:
+        for token in found:
+            require_expanded(token, is_random=True)
+    except SettingsError as error:
+        raise SettingsError(f"the token in the file that MX_AUTH_TOKEN_PATH names is invalid: {error}") from None
     return found
 
 

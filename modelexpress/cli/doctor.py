@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import json
-import os
 import re
 import resource
 import subprocess
@@ -18,6 +17,7 @@ from modelexpress.errors import ModelExpressError, RegistryError, TokenError
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import demands_token
 from modelexpress.settings import Address, Settings
+from modelexpress.settings.fields import take_ignored
 from modelexpress.text import size_text, table
 from modelexpress.transport.nixl.nics import Port, active_ports
 from modelexpress.wire import swarm_pb2
@@ -45,18 +45,15 @@ def run(as_json: bool) -> bool:
 
 
 def _checks() -> Iterator[Check]:
+    ignored = " ".join(note.text for note in take_ignored())
     try:
         settings = Settings()
         tokens.tokens(settings)
         tls.for_client(settings)
     except ModelExpressError as error:
-        yield Check("settings", "fail", str(error))
+        yield Check("settings", "fail", f"{error}; {ignored}" if ignored else str(error))
         return
-    known = {f"MX_{field.upper()}" for field in Settings.model_fields} | {"MX_METADATA_BACKEND"}
-    if unknown := sorted(name for name in os.environ if name.startswith("MX_") and name not in known):
-        yield Check("settings", "warn", f"not a setting, and ignored: {', '.join(unknown)}")
-    else:
-        yield Check("settings", "ok", "all valid")
+    yield Check("settings", "warn" if ignored else "ok", ignored or "all valid")
     yield from _registry(settings)
     yield _tls(settings)
     ports, nixl = active_ports(), _nixl(settings)

@@ -41,6 +41,8 @@ _CLIENT_OPTIONS: _Options = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     # An http_proxy meant for downloads must not capture traffic inside the cluster.
     ("grpc.enable_http_proxy", 0),
+    # A headless Service lists every replica, and gRPC would have all workers call the first.
+    ("grpc.service_config", '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'),
 ]
 
 

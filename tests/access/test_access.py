@@ -92,7 +92,7 @@ def test_a_token_file_rotates_with_no_restart(start_registry, new_peer, tmp_path
         assert accepted() == expected
 
 
-@pytest.mark.parametrize("data", [b"t", b" t \r\n\r\n", b"\xef\xbb\xbft\r\n"])
+@pytest.mark.parametrize("data", [b"t", b" t \r\n\r\n", b"\xef\xbb\xbft\r\n", b'"t"\r'])
 def test_token_files_as_editors_save_them(tmp_path, data):
     (tmp_path / "token").write_bytes(data)
     assert tokens.tokens(mx.Settings(auth_token_path=str(tmp_path / "token"))) == ["t"]
@@ -105,7 +105,7 @@ def test_a_token_file_in_utf_16_is_refused_with_the_cause(tmp_path, encoding):
         tokens.tokens(mx.Settings(auth_token_path=str(tmp_path / "token")))
 
 
-@pytest.mark.parametrize("data", [None, b"", b"hunter2 and more"])
+@pytest.mark.parametrize("data", [None, b"", b"hunter2 and more", b"${TOKEN}\n"])
 def test_a_server_does_not_start_open_when_its_token_file_is_unusable(tmp_path, data):
     if data is not None:
         (tmp_path / "hunter2").write_bytes(data)

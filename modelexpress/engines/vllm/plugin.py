@@ -5,7 +5,9 @@ import logging
 import os
 
 from modelexpress.engines.logs import apply_log_level
-from modelexpress.settings import OLDER_NAMES, Settings
+from modelexpress.settings import environment
+from modelexpress.settings.fields import VARIABLES, log_ignored
+from modelexpress.settings.names import OLDER_NAMES
 
 _RAY_LIST = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
@@ -16,9 +18,10 @@ def register() -> None:
         from vllm.model_executor.model_loader import ModelExpressModelLoader, register_model_loader
 
         register_model_loader("mx")(ModelExpressModelLoader)
+    log_ignored(logging.getLogger("vllm.modelexpress"))  # Here, since Ray passes no misspelt name on to a worker.
     _pass_settings_through_ray()
     # Only a worker with a registry can be refitted.
-    if any(os.environ.get(name) for name in ("MX_RUN", "MX_SERVER_ADDRESS", OLDER_NAMES["server_address"])):
+    if environment.variables().keys() & {"MX_RUN", "MX_SERVER_ADDRESS", OLDER_NAMES["server_address"]}:
         _keep_version_label()
 
 
@@ -35,8 +38,7 @@ def _keep_version_label() -> None:
 def _pass_settings_through_ray() -> None:
     """Ray's workers get only the variables that vLLM lists. The advertised host differs on each node.
     The list is part of vLLM's compile key, so it is the same whichever of the settings are set."""
-    names = {f"MX_{field.upper()}" for field in Settings.model_fields} | set(OLDER_NAMES.values())
-    ours = names - {"MX_WORKER_HOST"}
+    ours = VARIABLES - {"MX_WORKER_HOST"}
     if ours & os.environ.keys():
         os.environ[_RAY_LIST] = ",".join(sorted(ours | set(filter(None, os.environ.get(_RAY_LIST, "").split(",")))))
 

@@ -1,19 +1,19 @@
 """Keeps the version that `/weight_info` reports true. vLLM itself only ever sets it from outside."""
 
-import os
 from typing import Any
 
 from modelexpress.engines.lifecycle import Arguments, Hooks
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.refit.driver import INCOMPLETE
 from modelexpress.errors import SettingsError
+from modelexpress.settings import environment
 
 # What vLLM reports for a checkpoint.
 _CHECKPOINT = "default"
 
 
 def _has_joined() -> bool:
-    return bool(os.environ.get("MX_RUN", "").strip())
+    return "MX_RUN" in environment.variables()
 
 
 def _follows_a_run(core: Any) -> bool:

@@ -6,7 +6,8 @@ import pytest
 
 import modelexpress as mx
 from modelexpress.errors import SettingsError
-from modelexpress.settings import OLDER_NAMES, Address
+from modelexpress.settings import Address
+from modelexpress.settings.names import OLDER_NAMES
 from tests.support.processes import ROOT, run_command
 
 
