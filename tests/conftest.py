@@ -111,6 +111,16 @@ def valkey(stack):
 
 
 @pytest.fixture
+def redis_6(stack):
+    from tests.support.servers import REDIS_6, Valkey
+
+    server = Valkey(program=REDIS_6)
+    stack.callback(server.kill)
+    server.skip_recovery()
+    return server
+
+
+@pytest.fixture
 def network(stack):
     return stack.enter_context(Network())
 

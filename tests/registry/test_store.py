@@ -73,13 +73,13 @@ class Calls:
         return self("Claim", mx_source_id="id", owner=owner, **fields).holder
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "redis 6"])
 def calls(request, stack):
     if request.param == "memory":
         calls = Calls([MemoryStore(MOST)])
     else:
-        url = request.getfixturevalue("valkey").url
-        calls = Calls([RedisStore(url, recovery_seconds=0.5, most=MOST) for _ in range(2)])
+        server = request.getfixturevalue("valkey" if request.param == "redis" else "redis_6")
+        calls = Calls([RedisStore(server.url, recovery_seconds=0.5, most=MOST) for _ in range(2)])
     stack.callback(calls.close)
     return calls
 

@@ -9,18 +9,21 @@ import threading
 
 import redis
 
-from tests.support.processes import TOOLS, free_port, wait_until
+from tests.support.processes import ROOT, TOOLS, free_port, wait_until
+
+REDIS_6 = ROOT / ".build/redis6/bin/redis-server"
 
 
 class Valkey:
-    def __init__(self, *options, port_option="--port"):
+    def __init__(self, *options, port_option="--port", program=TOOLS / "valkey-server"):
+        self._program = program
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._options = ["--bind", "127.0.0.1", "--save", "", "--port", 0, port_option, self.port, *options]
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen([TOOLS / "valkey-server", *map(str, self._options)], stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen([self._program, *map(str, self._options)], stdout=subprocess.DEVNULL)
 
         def is_listening():
             with socket.socket() as probe:

@@ -120,7 +120,7 @@ class RedisStore:
     def __init__(self, url: str, recovery_seconds: float, most: int = limits.RECORDS) -> None:
         self._link = RedisLink(url)
         self._recovery_seconds, self._most = recovery_seconds, most
-        self._last_count = 0
+        self._last_count = self._failovers = 0
         self._clock_offset: float | None = None
         self._memberships: defaultdict[str, SwarmMembers] = defaultdict(SwarmMembers)
         self._read_up_to: dict[str, float] = {}
@@ -133,11 +133,18 @@ class RedisStore:
         return await self._link.call("EVAL", f"local P = '{_PREFIX}'{script}", 0, *arguments)
 
     async def check(self) -> None:
+        # Redis 6 lets scripts write on a primary that has lost its replicas, and refuses only plain commands.
+        await self._link.call("DEL", f"{_PREFIX}nothing")
         await self.is_recovering()
 
     async def is_recovering(self) -> bool:
         recovery_ms = int(1000 * max(self._recovery_seconds, 1.2 * heartbeat_delay(self._last_count)))
         recovering, (seconds, microseconds) = await self._run(_CHECK, recovery_ms)
+        if self._failovers != self._link.failovers:  # The last writes before it may be lost, a claim among them.
+            await self._link.call("SET", f"{_PREFIX}recovering", 1, "PX", recovery_ms)
+            self._memberships.clear()
+            self._failovers, self._read_up_to = self._link.failovers, {}
+            return await self.is_recovering()
         offset = int(seconds) + int(microseconds) / 1e6 - time.monotonic()
         # A reply's own delay must not make the clock jump back and forth.
         if self._clock_offset is None or not -0.5 < offset - self._clock_offset < 0:
