@@ -16,7 +16,7 @@ if client=$(command -v micromamba || command -v mamba || command -v conda); then
     rm -rf "$tools"
   fi
   "$client" "$action" --yes --quiet --prefix "$tools" --override-channels --channel conda-forge \
-    valkey-server kustomize kubernetes-helm kubernetes-client kubernetes-server etcd
+    valkey-server kubernetes-helm kubernetes-client kubernetes-server etcd
   # The oldest store that the registry supports. Its programs have the same names as Valkey's links.
   [[ -x .build/redis6/bin/redis-server ]] ||
     "$client" create --yes --quiet --prefix "$PWD/.build/redis6" --override-channels --channel conda-forge redis-server=6.2
@@ -35,7 +35,7 @@ if [[ ! -x $tools/bin/promtool ]] && ! command -v promtool >/dev/null && command
 fi
 
 missing=()
-for program in valkey-server kustomize helm kubectl kube-apiserver etcd promtool; do
+for program in valkey-server helm kubectl kube-apiserver etcd promtool; do
   if [[ -x $tools/bin/$program ]]; then
     continue
   elif path=$(command -v "$program" || command -v "${program/valkey/redis}"); then

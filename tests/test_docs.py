@@ -46,3 +46,14 @@ def test_the_references_python_example(registry, new_peer):
     (example,), model, served = blocks("docs/configuration.md", "python"), random_weights(0), []
     exec(example, {"model": model, "read_from_storage": lambda: fill(model, 1), "serve_requests": served.append})
     assert same(served[0], random_weights(1))
+
+
+def test_the_test_plan_names_only_tests_and_benchmarks_that_exist():
+    rows = [line for line in (ROOT / "ci/TEST_PLAN.md").read_text().splitlines() if line.startswith("| ")]
+    claims = [row for row in rows if not row.startswith("| Claim")]
+    assert len(claims) > 40
+    for row in claims:
+        named = re.findall(r"`((?:tests|benchmarks)/[\w/]+\.py)(?:::(\w+))?`", row)
+        assert named or row.endswith("| None |"), row
+        for path, name in named:
+            assert f"\ndef {name or 'run'}(" in (ROOT / path).read_text(), (path, name)
