@@ -20,7 +20,7 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import platform_facts
 from modelexpress.errors import CacheError, ModelExpressError, RegistryError, SettingsError
 from modelexpress.identity.source import SourceIdentity, short_digest
-from modelexpress.serve.worker import process_worker
+from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 from modelexpress.text import plain
 
@@ -46,9 +46,10 @@ class Description(NamedTuple):
 
 
 class Caches:
-    """A rank has one. The libraries' caches suit more replicas than the engine's, so each set is an exchange."""
+    """One rank's caches. Those of the libraries suit more replicas than the engine's own, so they are shared apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Callable[[Settings], Worker]) -> None:
+        self._worker = worker
         self.used: set[str] = set()  # The folders of the engine's cache that this rank reads or writes.
         self.notes: dict[Path, str] = {}  # Files to add to those folders once they are finished.
         self._exchanges: list[Exchange] = []
@@ -64,7 +65,7 @@ class Caches:
             _or_warn("caches not installed", lambda: self._open(chosen, describe))
 
     def _open(self, settings: Settings, describe: Callable[[], Description]) -> None:
-        worker = process_worker(settings)
+        worker = self._worker(settings)
         try:
             require_guard(worker)
             is_reachable = True
@@ -99,9 +100,6 @@ class Caches:
         self._warming.clear()
         while self._exchanges:
             self._exchanges.pop().close()
-
-
-caches = Caches()
 
 
 def _or_warn(outcome: str, step: Callable[[], None]) -> None:

@@ -1,9 +1,18 @@
 """Reaches into an engine, where it has no public hook."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
+
+_WRAPPED = "_modelexpress_wrapped"
+
+Arguments = dict[str, Any]
+Hook = Callable[[Arguments], None]
+# For each method of a class: what runs before it, and what runs after it succeeds.
+Hooks = Mapping[str, tuple[Hook | None, Hook | None]]
 
 
 class PrivateName(NamedTuple):
@@ -30,3 +39,29 @@ def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def install(owner: type, hooks: Hooks) -> None:
+    for name, (before, after) in hooks.items():
+        setattr(owner, name, wrapped(getattr(owner, name), before, after))
+
+
+def wrapped(method: Any, before: Hook | None, after: Hook | None) -> Any:
+    """A method that is already wrapped stays as it is, so hooks may be installed any number of times."""
+    if hasattr(method, _WRAPPED):
+        return method
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if before:
+            before(bound.arguments)
+        result = method(*args, **kwargs)
+        if after:
+            after(bound.arguments)
+        return result
+
+    setattr(wrapper, _WRAPPED, True)
+    return wrapper

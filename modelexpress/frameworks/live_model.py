@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
+from modelexpress.engines.process import process
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import Deferred, written
 
@@ -42,9 +42,6 @@ def _storages(values: list[Any]) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in dense}
 
 
-_refusals: list[RemovableHandle] = []
-
-
 def refuse_to_generate(fault: str) -> None:
     """Until `allow_generating`, any vLLM model in this process raises. Even with CUDA graphs, each step calls the
     module that computes the logits."""
@@ -54,9 +51,8 @@ def refuse_to_generate(fault: str) -> None:
             raise RefitError(f"{fault}, so this rank must not generate until a refit succeeds")
 
     allow_generating()
-    _refusals.append(nn.modules.module.register_module_forward_pre_hook(refuse))
+    process.generation_block.enter_context(nn.modules.module.register_module_forward_pre_hook(refuse))
 
 
 def allow_generating() -> None:
-    while _refusals:
-        _refusals.pop().remove()
+    process.generation_block.close()

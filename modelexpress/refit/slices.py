@@ -12,7 +12,7 @@ from modelexpress.identity.source import short_digest
 from modelexpress.refit import boxes
 from modelexpress.refit.boxes import Box
 
-# A tensor that several ranks have is dealt out in blocks of about this size. Smaller ones would only add slices.
+# A tensor that several ranks have is divided among them in blocks of at least this size.
 _BLOCK_BYTES = 8 << 20
 
 
@@ -42,7 +42,7 @@ def own_part(name: str, value: Any, rank: int, world_size: int) -> tuple[OwnedSl
     if isinstance(value, Slice):
         return _checked(name, value)
     if is_whole(value):
-        return _dealt(*_checked(name, Slice(value, [0] * value.ndim, value.shape)), rank, world_size)
+        return _own_rows(*_checked(name, Slice(value, [0] * value.ndim, value.shape)), rank, world_size)
     return _from_dtensor(name, value)
 
 
@@ -60,21 +60,21 @@ def shared_copy(value: Any) -> tuple[str, torch.Tensor] | None:
 def _from_dtensor(name: str, tensor: Any) -> tuple[OwnedSlice, torch.Tensor] | None:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    mesh, turn, copies = tensor.device_mesh, 0, 1
+    mesh, copy, copies = tensor.device_mesh, 0, 1
     if (coordinate := mesh.get_coordinate()) is None:
         return None
     for axis, placement in enumerate(tensor.placements):
         if placement.is_partial():
             raise RefitError(f"{name} is a partial sum on each rank. Redistribute it to shards or replicas first.")
         if placement.is_replicate():
-            turn, copies = turn * mesh.size(axis) + coordinate[axis], copies * mesh.size(axis)
+            copy, copies = copy * mesh.size(axis) + coordinate[axis], copies * mesh.size(axis)
     size, offset = compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
     local = tensor.detach().to_local()
     if 0 in size:
         local, offset = local.new_empty(size), (0,) * tensor.ndim
     if tuple(local.shape) != tuple(size):
         raise RefitError(f"{name} has a shard of {list(local.shape)}, not {list(size)}. Pass it as a Slice.")
-    return _dealt(*_checked(name, Slice(local, offset, tensor.shape)), turn, copies)
+    return _own_rows(*_checked(name, Slice(local, offset, tensor.shape)), copy, copies)
 
 
 def _checked(name: str, part: Slice) -> tuple[OwnedSlice, torch.Tensor]:
@@ -92,11 +92,13 @@ def _checked(name: str, part: Slice) -> tuple[OwnedSlice, torch.Tensor]:
     return OwnedSlice(name, tensor.dtype, shape, box), tensor.detach()
 
 
-def _dealt(owned: OwnedSlice, tensor: torch.Tensor, turn: int, copies: int) -> tuple[OwnedSlice, torch.Tensor] | None:
-    """Each copy decides alone, and by the name, so that the order of the tensors does not matter."""
+def _own_rows(
+    owned: OwnedSlice, tensor: torch.Tensor, copy: int, copies: int
+) -> tuple[OwnedSlice, torch.Tensor] | None:
+    """The rows that this one of several copies publishes. The tensor's name decides, so ranks need not confer."""
     rows = len(tensor) if tensor.ndim else 1
     blocks = max(min(copies, rows, tensor.nbytes // _BLOCK_BYTES), 1)
-    block = (turn - zlib.crc32(owned.name.encode())) % copies
+    block = (copy - zlib.crc32(owned.name.encode())) % copies
     if block >= blocks:
         return None
     if blocks == 1:

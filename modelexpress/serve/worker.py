@@ -1,7 +1,6 @@
 """What a worker owns: its connection to the registry, its server, its heartbeat and its shares."""
 
 import contextlib
-import functools
 import logging
 import multiprocessing.util
 import threading
@@ -111,11 +110,3 @@ class Worker:
         self.server.close()
         self.transports.close()
         self.registry.close()
-
-
-@functools.cache
-def process_worker(settings: Settings) -> Worker:
-    """For an engine. A model and its draft share one, so that a missing registry is waited for once."""
-    from modelexpress.model.device.accelerator import device_in_use
-
-    return Worker(settings, device_in_use())

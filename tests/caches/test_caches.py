@@ -15,7 +15,8 @@ import modelexpress as mx
 from modelexpress import limits
 from modelexpress.caches import archive, exchange, install, scan
 from modelexpress.caches.kinds import KINDS, kind_named
-from modelexpress.engines.caches import Caches, Description
+from modelexpress.engines.caches import Description
+from modelexpress.engines.process import EngineProcess
 from modelexpress.errors import CacheError
 from modelexpress.identity.source import Framework
 from modelexpress.pull.progress import PullProgress
@@ -86,7 +87,7 @@ class Rank:
         handler.emit = lambda record: self.lines.append(record.getMessage())
         logging.getLogger("modelexpress").addHandler(handler)
         logging.getLogger("modelexpress").setLevel(logging.INFO)
-        self.folder, self.caches = folder, Caches()
+        self.folder, self.caches = folder, EngineProcess().caches
         self.settings = mx.Settings(**{"artifact_transfer": True, "transport": "tcp", **settings})
         model = mx.SourceIdentity(model_name="model", backend_framework=engine.value)
         self.description = Description(model, {"setting": key}, folder / "engine", slot, torch.device("cpu"))

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from modelexpress.errors import IdentityError
-from modelexpress.identity.checkpoint import hashes
 from modelexpress.identity.checkpoint.revision import model_name, revision_of
 from modelexpress.identity.checkpoint.seal import SEAL_NAME, write_seal
 from tests.support.processes import ROOT, run_command
@@ -106,12 +105,29 @@ def test_a_plain_copy_matches_only_once_sealed(checkpoint, tmp_path):
     assert write_seal(copy).revision == write_seal(checkpoint).revision == revision(copy) == revision(checkpoint)
 
 
-def test_a_copy_with_new_times_is_hashed_once(checkpoint, tmp_path):
+@pytest.fixture
+def without_a_home(tmp_path, monkeypatch):
+    """Gives the folder that then remembers digests."""
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return tmp_path / f"modelexpress-{os.getuid()}"
+
+
+def test_a_temporary_folder_that_others_can_write_to_remembers_nothing(checkpoint, tmp_path, without_a_home):
+    without_a_home.mkdir()
+    without_a_home.chmod(0o777)
+    sealed = write_seal(checkpoint).revision
+    assert revision(plain_copy(checkpoint, tmp_path / "copy")) == sealed and not list(without_a_home.iterdir())
+
+
+@pytest.mark.parametrize("has_a_home", [True, False])
+def test_a_copy_with_new_times_is_hashed_once(checkpoint, tmp_path, request, has_a_home):
+    if not has_a_home:
+        request.getfixturevalue("without_a_home")
     sealed = write_seal(checkpoint).revision
     copy = plain_copy(checkpoint, tmp_path / "copy")
     reads = []
     for _ in range(2):
-        hashes._known.clear()  # As in a new process.
         before = bytes_read()
         assert revision(copy) == sealed
         reads.append(bytes_read() - before)

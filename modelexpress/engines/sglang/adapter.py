@@ -11,8 +11,8 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.caches import caches
 from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.process import process
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
@@ -26,7 +26,7 @@ from modelexpress.model.contents import ModelContents
 from modelexpress.model.discover import discover
 from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
-from modelexpress.serve.worker import Worker, process_worker
+from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 
 T = TypeVar("T")
@@ -58,13 +58,13 @@ class SglangAdapter:
 
     def install_caches(self) -> None:
         if not self._model_config.is_draft_model:
-            caches.install(
+            process.caches.install(
                 lambda: _settings(self._load_config),
                 lambda: describe(self._storage.model_name, self._model_config, self._device),
             )
 
     def identify(self) -> tuple[Worker, SourceIdentity, int]:
-        self.worker = process_worker(_settings(self._load_config))
+        self.worker = process.worker(_settings(self._load_config))
         identity = source_identity(self._load_config, self._model_config, self._storage)
         if not self._voters:
             raise IdentityError("a draft that runs on a part of a pipeline stage is not shared")

@@ -1,22 +1,23 @@
 """SGLang tells a loader nothing after the load, so its scheduler's methods are wrapped."""
 
-from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
+from modelexpress.engines.patching import Arguments, Hooks, install
+from modelexpress.engines.process import after_warm_up, check, process, withdraw
 
 
 def _before_release(arguments: Arguments) -> None:
     if "weights" in (arguments["recv_req"].tags or ["weights"]):
-        lifecycle.sleep()
+        process.sleep()
 
 
 def _wake_if_resident(arguments: Arguments) -> None:
     """Also after a release, which SGLang may have refused."""
     if "weights" not in arguments["self"].offload_tags:
-        lifecycle.wake_up()
+        process.wake_up()
 
 
 def _before_update(arguments: Arguments) -> None:
     """For good: an update may allocate parameters anew, and a share would keep the old ones beside them."""
-    lifecycle.forget()
+    process.drop_all()
 
 
 UPDATER_HOOKS: Hooks = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from modelexpress.engines.lifecycle import lifecycle
 from modelexpress.engines.logs import apply_log_level
+from modelexpress.engines.process import process
 from modelexpress.engines.sglang.hooks import install_hooks
 from modelexpress.errors import SettingsError
 from modelexpress.load.steps import Load
@@ -31,5 +31,5 @@ class MxModelLoader:
         load = Load(adapter)
         load.finish()
         if load.share:
-            lifecycle.watch(adapter.model, adapter.worker, load.share, install_hooks)
+            process.watch(adapter.model, adapter.worker, load.share, install_hooks)
         return adapter.model.eval()

@@ -10,6 +10,7 @@ from torch import nn
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import require_same_checkpoint
+from modelexpress.engines.process import process
 from modelexpress.engines.trtllm.identity import describe_shard, source_identity
 from modelexpress.engines.trtllm.ranks import Ranks
 from modelexpress.engines.trtllm.request import Request
@@ -21,7 +22,7 @@ from modelexpress.identity.checkpoint.revision import revision_of
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.vote import Ballot
 from modelexpress.model.weights import Weights
-from modelexpress.serve.worker import Worker, process_worker
+from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class TrtllmAdapter:
         shards = self._ranks.gather(getattr(request.engine_identity, "shard_fingerprint", None))
         settings = Settings(server_address=request.server_url) if request.server_url else Settings()
         identity = source_identity(request, shards, settings.model_revision)
-        self.worker, self._revision, self._facts = process_worker(settings), identity.revision, facts_of(self._model)
+        self.worker, self._revision, self._facts = process.worker(settings), identity.revision, facts_of(self._model)
         return self.worker, identity, request.mapping.rank
 
     def claim_scope(self, *, was_refused: bool) -> str:

@@ -14,9 +14,9 @@ import vllm
 from vllm import envs
 
 from modelexpress.caches.kinds import kind_named
-from modelexpress.engines.caches import Description, caches
-from modelexpress.engines.lifecycle import Arguments, install
-from modelexpress.engines.patching import replaced
+from modelexpress.engines.caches import Description
+from modelexpress.engines.patching import Arguments, install, replaced
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import supported_release
@@ -75,7 +75,7 @@ def _note_graph_folder(arguments: Arguments) -> None:
 
 def _use(rank_folder: Path) -> None:
     """A graph holds its GPU's index, which is not in vLLM's key and which a peer's rank need not share."""
-    caches.used.add(str(rank_folder.parent))
+    process.caches.used.add(str(rank_folder.parent))
     note, device = rank_folder / "device_index", str(_device_index())
     used_here = rank_folder / "used_here.lock"  # A file of such a name is never shared.
     with contextlib.suppress(OSError):
@@ -84,7 +84,7 @@ def _use(rank_folder: Path) -> None:
                 return
             log.info("not using %s, which a peer compiled for another device index", rank_folder)
             shutil.rmtree(rank_folder)
-        caches.notes |= {note: device, used_here: ""}
+        process.caches.notes |= {note: device, used_here: ""}
         used_here.touch()
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from modelexpress.engines.caches import caches
-from modelexpress.engines.lifecycle import Arguments, Hooks, after_warm_up, check, install, lifecycle, withdraw
+from modelexpress.engines.patching import Arguments, Hooks, install
+from modelexpress.engines.process import after_warm_up, check, process, withdraw
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import takes_refits
 from modelexpress.errors import RefitError
@@ -13,7 +13,7 @@ from modelexpress.errors import RefitError
 
 def _discard(arguments: Arguments) -> None:
     if "weights" in arguments["tags"]:
-        lifecycle.sleep()
+        process.sleep()
 
 
 def _before_reload(arguments: Arguments) -> None:
@@ -21,13 +21,13 @@ def _before_reload(arguments: Arguments) -> None:
     given = {**arguments, **arguments.get("kwargs", {})}
     given |= zip(("weights_iterator", "weights_path"), arguments.get("args", ()), strict=False)
     if given.get("weights_path") is not None or given.get("weights_iterator") is not None:
-        lifecycle.version = None
-    if lifecycle.version:
+        process.version = None
+    if process.version:
         raise RefitError(
-            f"this replica is at {lifecycle.version}, and a reload would serve the checkpoint under that name. "
+            f"this replica is at {process.version}, and a reload would serve the checkpoint under that name. "
             "Update it from its trainer, or give weights_path."
         )
-    lifecycle.withdraw()
+    process.withdraw()
 
 
 def _before_update(arguments: Arguments) -> None:
@@ -35,23 +35,23 @@ def _before_update(arguments: Arguments) -> None:
     worker = arguments["self"]
     if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and private.UPDATE_IS_OPEN.of(worker):
         worker.finish_weight_update()
-    lifecycle.withdraw()
+    process.withdraw()
 
 
 def _shut_down(arguments: Arguments) -> None:
-    lifecycle.forget()
-    caches.close()
+    process.drop_all()
+    process.caches.close()
 
 
 WORKER_HOOKS: Hooks = {
-    "sleep": (lambda arguments: lifecycle.sleep(), None),
-    "wake_up": (None, lambda arguments: lifecycle.wake_up(arguments["tags"])),
+    "sleep": (lambda arguments: process.sleep(), None),
+    "wake_up": (None, lambda arguments: process.wake_up(arguments["tags"])),
     "discard": (_discard, None),
     "reload_weights": (_before_reload, check("a reload")),
     "reset_weights": (withdraw, None),
     "start_weight_update": (_before_update, None),
     "start_draft_weight_update": (withdraw, None),
-    "finish_weight_update": (None, lambda arguments: lifecycle.check("a weight update", only_withdrawn=True)),
+    "finish_weight_update": (None, lambda arguments: process.check("a weight update", only_withdrawn=True)),
     "checkpoint_prepare": (withdraw, None),
     "checkpoint_restore": (None, check("a process checkpoint")),
     "compile_or_warm_up_model": (None, after_warm_up),

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, ModelExpressModelLoader
 
-from modelexpress.engines.caches import caches
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.caches import describe
 from modelexpress.engines.vllm.hooks import install_hooks
@@ -37,7 +36,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         )
         storage = trainer or Storage(self.load_config, model_config, self._settings, vllm_config)
         if not is_draft(vllm_config, model_config):
-            caches.install(Settings, lambda: describe(vllm_config, storage.model_name))
+            process.caches.install(Settings, lambda: describe(vllm_config, storage.model_name))
         adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
         versions = Versions(vllm_config, prefix, adapter) if takes_refits(vllm_config, model_config) else None
         load = Load(adapter)
@@ -48,7 +47,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         if versions:
             versions.attach(model)
         if load.share:
-            lifecycle.watch(model, adapter.worker, load.share, lambda: install_hooks(vllm_config))
+            process.watch(model, adapter.worker, load.share, lambda: install_hooks(vllm_config))
         return model.eval()
 
     def download_model(self, model_config: Any) -> None:
@@ -56,17 +55,17 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         self._storage_loader(model_config).download_model(model_config)
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        lifecycle.withdraw()
+        process.withdraw()
         self._storage_loader(model_config).load_weights(model, model_config)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         yield from self._storage_loader(model_config).get_all_weights(model_config, model)
 
     def on_sleep(self, level: int) -> None:
-        lifecycle.sleep()
+        process.sleep()
 
     def on_wake_up(self, tags: list[str] | None) -> None:
-        lifecycle.wake_up(tags)
+        process.wake_up(tags)
 
     def _storage_loader(self, model_config: Any) -> Any:
         return Storage(self.load_config, model_config, self._settings).loader()

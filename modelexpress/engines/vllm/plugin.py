@@ -29,7 +29,7 @@ def _keep_version_label() -> None:
     from vllm.v1.engine.core import EngineCore
 
     if hasattr(EngineCore, "set_weight_version"):
-        from modelexpress.engines.lifecycle import install
+        from modelexpress.engines.patching import install
         from modelexpress.engines.vllm.refit.version_label import ENGINE_HOOKS
 
         install(EngineCore, ENGINE_HOOKS)

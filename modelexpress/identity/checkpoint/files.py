@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from modelexpress.identity.checkpoint.stamps import stamp
+from modelexpress.identity.checkpoint.inodes import inode_state
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 # Trainers leave these beside the weights, and no engine loads them.
@@ -42,14 +42,14 @@ def list_files(folder: Path) -> list[str]:
 def fingerprint(folder: Path, names: list[str]) -> str | None:
     """Equal only for the very same files, or None where the file system cannot show that.
 
-    It covers their names, stamps and safetensors headers, and 64 KiB of each.
+    It covers their names, inodes and safetensors headers, and 64 KiB of each.
     """
     digest = hashlib.sha256()
     for name in names:
-        if not (stamped := stamp(folder / name)):
+        if not (state := inode_state(folder / name)):
             return None
         size = (folder / name).stat().st_size
-        digest.update(os.fsencode(f"{name}\0{stamped}\0"))
+        digest.update(os.fsencode(f"{name}\0{state}\0"))
         with open(folder / name, "rb", buffering=0) as file:
             if name.endswith(".safetensors"):
                 length = int.from_bytes(file.read(8), "little")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from modelexpress.identity.checkpoint.files import decides_weights, holds_weights
 from modelexpress.identity.checkpoint.hashes import HASHING_THREADS, remembered_sha256
-from modelexpress.identity.checkpoint.stamps import has_real_change_time
+from modelexpress.identity.checkpoint.inodes import has_real_change_time
 from modelexpress.identity.source import short_digest
 
 COMMIT = "[0-9a-f]{40}"

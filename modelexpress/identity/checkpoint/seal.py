@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from modelexpress.errors import IdentityError
 from modelexpress.identity.checkpoint.files import holds_weights, list_files
 from modelexpress.identity.checkpoint.hashes import HASHING_THREADS, remembered_sha256, sha256
-from modelexpress.identity.checkpoint.stamps import stamp
+from modelexpress.identity.checkpoint.inodes import inode_state
 
 SEAL_NAME = "modelexpress.seal.json"
 SEAL_VERSION = 1
@@ -25,7 +25,7 @@ class SealedFile(BaseModel):
     size: int
     mtime_ns: int
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-    # It spares the hosts of a shared volume from hashing the very file that was sealed.
+    # The state of the file's inode. It spares the hosts of a shared volume from hashing the file that was sealed.
     stamp: str | None = None
 
 
@@ -106,12 +106,12 @@ def _revision(files: dict[str, SealedFile]) -> str:
 
 
 def _measure(path: Path, progress: Callable[[int], None]) -> SealedFile:
-    stamped, stat = stamp(path), path.stat()
-    return SealedFile(size=stat.st_size, mtime_ns=stat.st_mtime_ns, sha256=sha256(path, progress), stamp=stamped)
+    state, stat = inode_state(path), path.stat()
+    return SealedFile(size=stat.st_size, mtime_ns=stat.st_mtime_ns, sha256=sha256(path, progress), stamp=state)
 
 
 def _unchanged(path: Path, sealed: SealedFile) -> bool:
     if path.stat().st_size != sealed.size:
         return False
-    is_the_very_file = sealed.stamp is not None and sealed.stamp == stamp(path)
+    is_the_very_file = sealed.stamp is not None and sealed.stamp == inode_state(path)
     return is_the_very_file or remembered_sha256(path) == sealed.sha256

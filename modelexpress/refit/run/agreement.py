@@ -17,7 +17,7 @@ Answers = Sequence[tuple[TrainerClient, TrainerStatus]]  # By rank.
 
 def require_one_publication(answers: Answers) -> None:
     statuses = [status for _, status in answers]
-    first_digests = [item for witness in statuses for item in witness.first_digests.items()]
+    first_digests = [item for status in statuses for item in status.first_digests.items()]
     now = {status.rank: status.content_digest for status in statuses}
     if changed := sorted({rank for rank, digest in first_digests if now.get(rank) != digest}):
         raise RefitError(
@@ -27,7 +27,7 @@ def require_one_publication(answers: Answers) -> None:
 
 
 def require_equal_copies(answers: Answers) -> None:
-    """Of plain tensors and of a DTensor's replicas, each rank serves only a part."""
+    """Each rank serves only a part of a tensor that several ranks have, so their copies must be equal."""
     if others := [status.rank for _, status in answers if status.whole_digest != answers[0][1].whole_digest]:
         raise RefitError(
             f"trainer rank {ranges(others)} was given other whole tensors than rank 0. "

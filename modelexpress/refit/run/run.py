@@ -15,7 +15,7 @@ from modelexpress.refit.names import Publication, trainer_identity
 from modelexpress.refit.run import agreement
 from modelexpress.refit.run.catalog import Catalog
 from modelexpress.refit.run.trainer_client import TrainerClient
-from modelexpress.refit.trainer.witness import partners
+from modelexpress.refit.trainer.history import partners
 from modelexpress.registry.client.catalog import listed
 from modelexpress.serve.worker import Worker
 from modelexpress.swarm.timing import sync_delay
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Version:
-    """Its lists go by rank."""
+    """A version that every rank holds. `clients` and `publish_ids` are indexed by rank."""
 
     publication: Publication
     catalog: Catalog
@@ -47,7 +47,7 @@ class Run:
         """Waits while the ranks are still publishing it. None is whichever they hold. With `expected`, they need
         not have begun."""
         settings, started = self._worker.settings, time.monotonic()
-        hopeful_at = started
+        advanced_at = started
         while True:
             answers, trouble = self._ask_ranks()
             statuses = [status for _, status in answers]
@@ -57,8 +57,8 @@ class Run:
                 return self._version(answers)
             now = time.monotonic()
             if not trouble and (expected or any(wanted and wanted in (s.version, s.upcoming) for s in statuses)):
-                hopeful_at = now
-            if now - hopeful_at > settings.stall_timeout or now - started > settings.refit_timeout:
+                advanced_at = now
+            if now - advanced_at > settings.stall_timeout or now - started > settings.refit_timeout:
                 held = ", ".join(sorted({status.version for status in statuses} - {"", wanted}))
                 late = f"{self._role} rank {ranges(behind)} {f'holds {held}' if held else 'has not published it'}"
                 uneven = "its ranks have not published it equally often. Publish it under a new name."

@@ -9,8 +9,8 @@ import grpc
 
 from modelexpress import limits
 from modelexpress.errors import ModelExpressError
+from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.store import TrainerStore
-from modelexpress.refit.trainer.witness import Witness
 from modelexpress.serve.server import check_call
 from modelexpress.settings import Settings
 from modelexpress.wire import refit_pb2 as pb
@@ -25,9 +25,9 @@ class _Failure(NamedTuple):
 
 
 class TrainerService:
-    def __init__(self, worker_id: str, store: TrainerStore, witness: Witness, settings: Settings) -> None:
+    def __init__(self, worker_id: str, store: TrainerStore, history: PartnerHistory, settings: Settings) -> None:
         self._worker_id, self._settings = worker_id, settings
-        self._store, self._witness = store, witness
+        self._store, self._history = store, history
         self._changed = threading.Condition()
         self._pulling: Counter[str] = Counter()  # By version.
         self._failures: deque[_Failure] = deque(maxlen=_FAILURES_KEPT)
@@ -37,8 +37,8 @@ class TrainerService:
 
     def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
         self._check(request.worker_id, context)
-        self._witness.note(request.caller)
-        return self._witness.added_to(self._store.status)
+        self._history.note(request.caller)
+        return self._history.added_to(self._store.status)
 
     def GetInventory(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.Inventory:
         self._check(request.worker_id, context)

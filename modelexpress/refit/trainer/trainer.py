@@ -16,9 +16,9 @@ from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.refit import names
 from modelexpress.refit.run.run import Run
 from modelexpress.refit.slices import Slice, own_part
+from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.refit.trainer.store import TrainerStore
-from modelexpress.refit.trainer.witness import Witness
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve.share import new_name
 from modelexpress.serve.worker import Worker
@@ -55,8 +55,8 @@ class Trainer:
             stack.callback(worker.close)
             self._run, self._store = Run(self.run, worker), TrainerStore(self._identity, rank, world_size, worker)
             stack.callback(self._store.close)
-            self._witness = Witness(rank, world_size)
-            service = TrainerService(self._worker_id, self._store, self._witness, settings)
+            self._history = PartnerHistory(rank, world_size)
+            service = TrainerService(self._worker_id, self._store, self._history, settings)
             add_TrainerServiceServicer_to_server(service, worker.server.grpc)  # type: ignore[arg-type]
             self._endpoint = worker.server.listen()
             stack.callback(worker.heartbeat.keep_listed(self._records))
@@ -107,7 +107,7 @@ class Trainer:
         self._store.fill(name, weights, base, self._repeats[name])
         self.version = name
         for status in self._run.exchange_statuses(self._store.status) if self.world_size > 1 else ():
-            self._witness.note(status)
+            self._history.note(status)
 
     def wait(self) -> None:
         """Returns once the latest version is visible and nobody is pulling it. Raises RefitError if the ranks do not

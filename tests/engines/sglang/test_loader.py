@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import modelexpress as mx
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from tests.engines.sglang.ranks import DP_ATTENTION, attention_dp
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 
@@ -41,7 +41,7 @@ def test_each_rank_receives_exactly_what_storage_gives_it(kind, flags, size, che
 
 def flip_bits(rank, suffix):
     """In what is on offer: SGLang has since replaced the rotary table with a longer one."""
-    (share,) = lifecycle._shares
+    (share,) = process._shares
     weights = share.shard.weights
     name = next(name for name in weights.layout.names if name.endswith(suffix))
     weights.spans.storages[weights.layout.names.index(name)][3] ^= 1

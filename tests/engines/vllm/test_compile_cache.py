@@ -9,7 +9,7 @@ import pytest
 
 from modelexpress.caches import scan
 from modelexpress.caches.kinds import kind_named
-from modelexpress.engines.caches import Caches
+from modelexpress.engines.process import EngineProcess
 from tests.caches.test_caches import plant
 from tests.engines.vllm.compiling import Compiling, host
 from tests.engines.vllm.test_generation import TP2_EP, origins
@@ -62,12 +62,12 @@ def test_a_peers_graph_for_another_device_index_is_dropped_and_a_local_one_never
     """The index is made up, since there is no GPU."""
     from modelexpress.engines.vllm import caches
 
-    monkeypatch.setattr(caches, "caches", Caches())
+    monkeypatch.setattr(caches, "process", EngineProcess())
     plant(graph := tmp_path / "key/rank_0_0", {"model": "", "device_index": "0"})
     for index in indices:
         monkeypatch.setattr(caches, "_device_index", lambda index=index: index)
         assert caches._load_aot(lambda model, path: os.path.exists(path), None, str(graph / "model")) == is_kept
-        caches.caches.warmed_up()
+        caches.process.caches.warmed_up()
     shared = [
         file.path for entry in scan.entries(kind_named("torch.compile"), tmp_path, [tmp_path]) for file in entry.files
     ]

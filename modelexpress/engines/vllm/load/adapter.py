@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import source_identity, takes_refits, topology_of
 from modelexpress.engines.vllm.identity.facts import SCOPE, experts_held, model_facts
@@ -24,8 +25,7 @@ from modelexpress.model.contents import ModelContents
 from modelexpress.model.discover import FirstLoad, discover, rediscover
 from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
-from modelexpress.serve.worker import Worker, process_worker
-from modelexpress.settings import Settings
+from modelexpress.serve.worker import Worker
 
 
 class VllmAdapter(Ranks):
@@ -44,7 +44,7 @@ class VllmAdapter(Ranks):
         self.can_read_storage = storage.has_weight_files()
 
     def identify(self) -> tuple[Worker, SourceIdentity, int]:
-        self.worker = process_worker(Settings())
+        self.worker = process.worker()
         identity = source_identity(self._config, self._model_config, self._storage, self._prefix)
         self._revision = identity.revision
         return self.worker, identity, self.worker_rank()

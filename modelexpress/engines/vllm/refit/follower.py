@@ -7,12 +7,12 @@ from concurrent.futures import Future, wait
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm.refit.planning import Plan, plan
 from modelexpress.errors import RefitError
 from modelexpress.refit.names import Publication
 from modelexpress.refit.receiver.receiver import Receiver
 from modelexpress.refit.run.run import Version
-from modelexpress.serve.worker import process_worker
 from modelexpress.settings import Settings
 from modelexpress.threads import DaemonExecutor
 
@@ -22,7 +22,7 @@ class Follower:
 
     def __init__(self, run: str, model: nn.Module, optional: str, reader: str) -> None:
         settings = Settings()
-        self.receiver, self.optional, self.plan = Receiver(run, process_worker(settings)), optional, Plan([], [])
+        self.receiver, self.optional, self.plan = Receiver(run, process.worker(settings)), optional, Plan([], [])
         self._model, self._reader, self._timeout = model, reader, settings.refit_timeout
         self._last: Future[Publication] | None = None
         self._ahead = ""  # The version that `_last` is for, until an update has taken it.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.load.storage import AtVersion
 from modelexpress.engines.vllm.ranks import Ranks
@@ -19,14 +19,13 @@ from modelexpress.refit.names import Publication
 from modelexpress.refit.receiver.latest import resolve
 from modelexpress.refit.receiver.receiver import Receiver
 from modelexpress.refit.run.run import Run, Version
-from modelexpress.serve.worker import process_worker
-from modelexpress.settings import Settings, StorageSettings
+from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
 
 
 def joined_version(worker: object) -> str:
-    return lifecycle.version.version if lifecycle.version else ""
+    return process.version.version if process.version else ""
 
 
 def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "_Trainer | None":
@@ -36,7 +35,7 @@ def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "
     def propose() -> str:
         if not settings.run:
             return ""
-        publication = resolve(settings.run, unversioned_identity(config, prefix), process_worker(Settings()))
+        publication = resolve(settings.run, unversioned_identity(config, prefix), process.worker())
         return f"{publication.published_ms:020} {publication.revision}"  # The vote takes the greatest text.
 
     def require_run() -> None:
@@ -51,7 +50,7 @@ def trainer_as_storage(config: Any, prefix: str, settings: StorageSettings) -> "
     agree.on(require_run)
     log.info("joining at %s", publication)
     install_hooks(config)
-    lifecycle.version = publication
+    process.version = publication
     return _Trainer(config, settings, publication, agree)
 
 
@@ -70,7 +69,7 @@ class _Trainer(AtVersion):
             ) from None
 
     def _find(self) -> Version:
-        version = Run(self._publication.run, process_worker(Settings())).find(self._publication.version)
+        version = Run(self._publication.run, process.worker()).find(self._publication.version)
         if version.publication != self._publication:
             raise RefitError("it has since published other weights under that name")
         return version
@@ -93,7 +92,7 @@ class _TrainerLoader(BaseModelLoader):  # type: ignore[misc]
         """There are no files."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        receiver = Receiver(self._version.publication.run, process_worker(Settings()))
+        receiver = Receiver(self._version.publication.run, process.worker())
         self._pulled.callback(receiver.close)
         self._agree.on(lambda: self._pull(receiver, model))
         model.load_weights(iter(self._pulled.enter_context(receiver.tensors())))

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import origins, written
@@ -49,7 +49,7 @@ class Plan:
 
 def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> Plan:
     """Changes nothing in the model, but must not run beside a forward pass."""
-    lifecycle.require_awake()  # Loaders read the expert map.
+    process.require_awake()  # Loaders read the expert map.
     live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     writes = _Writes()
     with receiver.planning(version) as tensors, _as_in_checkpoint(model, writes), torch.no_grad():

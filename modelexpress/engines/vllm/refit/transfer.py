@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.refit import reload
@@ -23,7 +23,6 @@ from modelexpress.errors import ModelExpressError, RefitError, SettingsError
 from modelexpress.load.target import Agreement
 from modelexpress.refit import names
 from modelexpress.refit.names import Publication
-from modelexpress.serve.worker import process_worker
 from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -93,10 +92,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
             chosen = agree.on_text(lambda: self._pulled(name).revision)
             publication = agree.on(lambda: self._holding(chosen))
         except ModelExpressError as error:
-            lifecycle.check("a failed update", only_withdrawn=True)
+            process.check("a failed update", only_withdrawn=True)
             state = self._failures.fault or UNCHANGED
             raise RefitError(f"version {name} was not installed, and {state}: {error}", kind=error.kind) from None
-        started, lifecycle.version = time.monotonic(), publication
+        started, process.version = time.monotonic(), publication
         self._failures.refuse_to_serve(f"the install of {publication} failed")
         try:
             agree.on(self._install)
@@ -115,10 +114,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         )
         # The digests are taken now, since anything may happen to the weights before the driver's next call.
         if versions := Versions.of(self.model):
-            versions.share(self.model, process_worker(Settings()), publication, self._following.plan.kept)
+            versions.share(self.model, process.worker(), publication, self._following.plan.kept)
 
     def _pulled(self, name: str | int) -> Publication:
-        lifecycle.require_awake()
+        process.require_awake()
         return self._following.pulled(names.checked("version_id", name))
 
     def _holding(self, revision: str) -> Publication:

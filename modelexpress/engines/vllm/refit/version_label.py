@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelexpress.engines.lifecycle import Arguments, Hooks
+from modelexpress.engines.patching import Arguments, Hooks
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.refit.driver import INCOMPLETE
 from modelexpress.errors import SettingsError

@@ -9,7 +9,7 @@ from typing import Any, cast
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.lifecycle import lifecycle
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import source_identity
 from modelexpress.engines.vllm.load.adapter import VllmAdapter
@@ -73,7 +73,7 @@ class Versions:
     def reloading(self) -> Iterator[None]:
         """Ends the share of the old version for good, even if the reload fails."""
         if self._share:
-            lifecycle.drop(self._share)
+            process.drop(self._share)
         self._share = self._weights = None
         with self._adapter.unpacked():
             yield
@@ -94,7 +94,7 @@ class Versions:
             summary.shard, summary.experts = adapter.describe()
             shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints())
             share = worker.offer(shard, summary)
-            lifecycle.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
+            process.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
             self._share = share
 
         try:

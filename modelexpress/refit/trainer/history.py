@@ -1,6 +1,6 @@
 """A rank that restarts forgets what it has published, so other ranks remember it.
 
-The first and the last rank are the witnesses. They remember every rank, and every rank remembers them.
+The first and the last rank remember every rank, and every rank remembers those two.
 """
 
 import threading
@@ -18,7 +18,7 @@ def partners(rank: int, world_size: int) -> Sequence[int]:
     return range(world_size) if rank in (0, world_size - 1) else (0, world_size - 1)
 
 
-class Witness:
+class PartnerHistory:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._lock = threading.Lock()

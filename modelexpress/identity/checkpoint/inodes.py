@@ -19,7 +19,7 @@ def has_real_change_time(stat: os.stat_result) -> bool:
     return kind not in _IMAGES and (stat.st_ctime_ns % _SECOND != 0 or kind in _SERVERS)
 
 
-def stamp(path: Path) -> str | None:
+def inode_state(path: Path) -> str | None:
     """A text that changes with any edit or copy, and is the same on every host that mounts the file.
 
     It is None where the file system keeps no real change time.

@@ -1,37 +1,41 @@
-"""Withdraws shares before an engine changes or frees their weights, and offers them again once they prove intact."""
+"""What this package keeps for the life of an engine's process. `process` is the only module-level state."""
 
+import contextlib
 import functools
-import inspect
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.caches import caches
+from modelexpress.engines.caches import Caches
+from modelexpress.engines.patching import Arguments, Hook, wrapped
 from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.refit.names import Publication
 from modelexpress.serve.share import Share
 from modelexpress.serve.worker import Worker
+from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_WRAPPED = "_modelexpress_wrapped"
 
-Arguments = dict[str, Any]
-_Hook = Callable[[Arguments], None]
-# For each method of a class: what runs before it, and what runs after it succeeds.
-Hooks = Mapping[str, tuple[_Hook | None, _Hook | None]]
-
-
-class Lifecycle:
-    """Whether this worker's weights may be read. A rank has one, for its model and its draft together."""
+class EngineProcess:
+    """Withdraws shares before the engine changes or frees their weights, and offers them again if they are intact."""
 
     def __init__(self) -> None:
+        self.caches = Caches(self.worker)
+        self.version: Publication | None = None  # Set once the weights are a run's, and no longer the checkpoint's.
+        self.generation_block = contextlib.ExitStack()  # Closing it lets a model generate again after a failed refit.
+        self._workers: dict[Settings, Worker] = {}
         self._shares: dict[Share, Worker] = {}
         self._asleep = False
-        self.version: Publication | None = None  # Once the weights are a run's, and no longer the checkpoint's.
+
+    def worker(self, settings: Settings | None = None) -> Worker:
+        """A model and its draft share one worker, so that a missing registry is waited for once."""
+        settings = settings or Settings()
+        if settings not in self._workers:
+            self._workers[settings] = Worker(settings)
+        return self._workers[settings]
 
     def watch(
         self,
@@ -44,9 +48,9 @@ class Lifecycle:
     ) -> None:
         try:
             attempt(install_hooks)
-            # RL frameworks write through this directly.
+            # RL frameworks call the model's `load_weights` directly, without telling the engine.
             if hasattr(model, "load_weights"):
-                vars(model)["load_weights"] = attempt(lambda: _wrap(model.load_weights, withdraw, None))
+                vars(model)["load_weights"] = attempt(lambda: wrapped(model.load_weights, withdraw, None))
             if warms_up:
                 attempt(share.shard.weights.note_fragments)
             self._shares[share] = worker
@@ -55,12 +59,12 @@ class Lifecycle:
             worker.drop(share)
 
     def drop(self, share: Share) -> None:
-        """For good. Lets go of its weights, so that the engine can free them."""
+        """Withdraws the share for good and lets go of its weights, so that the engine can free them."""
         if worker := self._shares.pop(share, None):
             worker.drop(share)
             share.shard.weights.release()
 
-    def forget(self) -> None:
+    def drop_all(self) -> None:
         for share in list(self._shares):
             self.drop(share)
         self._asleep, self.version = False, None
@@ -79,12 +83,12 @@ class Lifecycle:
             self.check("sleep")
 
     def require_awake(self) -> None:
-        """Their memory is unmapped, and to touch it would crash the worker."""
+        """The memory of sleeping weights is unmapped, and touching it would crash the worker."""
         if self._asleep:
             raise RefitError("its weights are asleep. Call /wake_up?tags=weights first.")
 
     def check(self, after: str, *, only_withdrawn: bool = False) -> None:
-        """The digests decide. That covers a deep sleep, a partial reload and a reload of other weights alike."""
+        """Offers each share whose digests still match. That rules out a deep sleep and a reload of other weights."""
         for share in [] if self._asleep else self._shares:
             if only_withdrawn and not share.is_withdrawn:
                 continue
@@ -95,42 +99,17 @@ class Lifecycle:
                 share.withdraw()
 
 
-lifecycle = Lifecycle()
+process = EngineProcess()
 
 
 def withdraw(arguments: Arguments) -> None:
-    lifecycle.withdraw()
+    process.withdraw()
 
 
-def check(after: str) -> _Hook:
-    return lambda arguments: lifecycle.check(after)
+def check(after: str) -> Hook:
+    return lambda arguments: process.check(after)
 
 
 def after_warm_up(arguments: Arguments) -> None:
-    lifecycle.check("warm-up")
-    caches.warmed_up()
-
-
-def install(owner: type, hooks: Hooks) -> None:
-    for name, (before, after) in hooks.items():
-        setattr(owner, name, _wrap(getattr(owner, name), before, after))
-
-
-def _wrap(method: Any, before: _Hook | None, after: _Hook | None) -> Any:
-    if hasattr(method, _WRAPPED):
-        return method
-    signature = inspect.signature(method)
-
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        if before:
-            before(bound.arguments)
-        result = method(*args, **kwargs)
-        if after:
-            after(bound.arguments)
-        return result
-
-    setattr(wrapped, _WRAPPED, True)
-    return wrapped
+    process.check("warm-up")
+    process.caches.warmed_up()
