@@ -9,8 +9,6 @@ from importlib import metadata
 import torch
 from torch import nn
 
-from modelexpress.errors import LoadError
-
 
 def platform_facts(device: torch.device, libraries: Iterable[str]) -> dict[str, str]:
     """`libraries` are those whose packing can change between releases with no change of shape."""
@@ -27,12 +25,6 @@ def _hardware(device: torch.device) -> str:
     # The instructions that CPU backends choose their packing by.
     features = {"bf16": torch.cpu._is_avx512_bf16_supported(), "amx": torch.cpu._is_amx_tile_supported()}
     return " ".join([platform.machine(), torch.backends.cpu.get_cpu_capability(), *filter(features.get, features)])
-
-
-def require_same_checkpoint(before: str, after: str) -> None:
-    """By its revisions. Otherwise the id would not name what was read."""
-    if before != after:
-        raise LoadError("the checkpoint changed while it was being read")
 
 
 def empty_parameters(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """How a replica's parallel sizes divide a model into shards."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -65,7 +66,12 @@ class Topology:
         axes = ["dp", "pp", "pcp", "tp"] if self.moe else ["pp", "tp"]
         parts = [(axis, getattr(at, axis), getattr(self, axis)) for axis in axes]
         parts.append(("ep", (at.dp * self.pcp + at.pcp) * self.tp + at.tp, self.ep))
-        return ", ".join(f"{axis} {rank}/{size}" for axis, rank, size in parts if size > 1) or "whole model"
+        return shard_text(parts)
+
+
+def shard_text(axes: Iterable[tuple[str, int, int]]) -> str:
+    """Each axis comes with the worker's rank on it and its size."""
+    return ", ".join(f"{axis} {rank}/{size}" for axis, rank, size in axes if size > 1) or "whole model"
 
 
 def expected_ranks(identity: SourceIdentity) -> list[int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from modelexpress.engines.patching import PrivateName
 
 # These are torch's, and not an engine's.
-OF_TORCH = {"_artifacts", "_buffers", "_cdata", "_non_persistent_buffers_set", "_parameters", "_schema"}
+OF_TORCH = {"_artifacts", "_buffers", "_cdata", "_modules", "_non_persistent_buffers_set", "_parameters", "_schema"}
 
 
 def missing_from_the_engine(table, version):
@@ -23,11 +23,19 @@ def missing_from_the_engine(table, version):
 
 
 def used_outside(table):
+    """As an attribute, in an import, or as a string such as `getattr` takes."""
     found = set()
-    for path in Path(table.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            is_own = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
-            name = node.attr if isinstance(node, ast.Attribute) else node.name if isinstance(node, ast.alias) else ""
-            if re.match(r"_[a-zA-Z]", name) and not is_own:
-                found.add(name)
-    return found - OF_TORCH
+    for path in set(Path(table.__file__).parent.rglob("*.py")) - {Path(table.__file__)}:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        used = {name for node in nodes for name in _names_in(node) if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+        found |= used - {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+    return {name for name in found - OF_TORCH if not name.startswith("_modelexpress")}
+
+
+def _names_in(node):
+    match node:
+        case ast.Attribute() if ast.unparse(node.value) != "self":
+            return [node.attr]
+        case ast.alias(name=name) | ast.ImportFrom(module=name) | ast.Constant(value=str(name)):
+            return [] if name.startswith("torch.") else name.split(".")
+    return []

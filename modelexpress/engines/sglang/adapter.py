@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.caches import describe
@@ -111,7 +111,7 @@ class SglangAdapter:
         self._storage.read_into(self.model, reason)
 
     def discover_loaded(self) -> Weights:
-        require_same_checkpoint(self._revision, self._storage.revision())
+        self._storage.require_revision(self._revision)
         return self._discover()
 
     def _discover(self) -> Weights:
@@ -139,7 +139,7 @@ def _voters(model_config: Any) -> Any:
 
 
 def _settings(load_config: Any) -> Settings:
-    """`--modelexpress-config` wins. Its transport is nixl unless one is named, so that leaves MX_TRANSPORT in force."""
+    """`--modelexpress-config` wins over MX_*, except for the transport nixl, which SGLang passes when none is named."""
     if (transport := load_config.modelexpress_transport) not in ("nixl", "tcp"):
         raise SettingsError(
             f'the "{transport}" transport in --modelexpress-config is not supported. '

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.models import require_same_checkpoint
+from modelexpress.engines.checkpoint import Checkpoint
 from modelexpress.engines.process import process
+from modelexpress.engines.trtllm import private
 from modelexpress.engines.trtllm.identity import describe_shard, source_identity
 from modelexpress.engines.trtllm.ranks import Ranks
 from modelexpress.engines.trtllm.request import Request
@@ -18,7 +19,7 @@ from modelexpress.engines.trtllm.state import experts_held, facts_of, weights_of
 from modelexpress.engines.trtllm.undo import Snapshot
 from modelexpress.errors import LoadError
 from modelexpress.identity.checkpoint.files import holds_weights, list_files
-from modelexpress.identity.checkpoint.revision import revision_of
+from modelexpress.identity.checkpoint.revision import model_name
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.vote import Ballot
 from modelexpress.model.weights import Weights
@@ -35,7 +36,7 @@ class TrtllmAdapter:
         self._request, self._model, self._ranks = request, model, Ranks(request)
         self._facts: dict[str, str] = {}
         self._snapshot: Snapshot | None = None
-        self._checkpoint: dict[str, Any] = {}
+        self._tensors: dict[str, Any] = {}
         self._revision, self._was_read = "", False
         self.is_leader = self._ranks.is_leader
 
@@ -54,10 +55,13 @@ class TrtllmAdapter:
         request = self._request
         if self._ranks.obstacle:
             raise self._ranks.obstacle
-        # A collective, so nothing that can fail on one rank comes before it.
+        # This is a collective, so nothing that can fail on one rank alone may come before it.
         shards = self._ranks.gather(getattr(request.engine_identity, "shard_fingerprint", None))
         settings = Settings(server_address=request.server_url) if request.server_url else Settings()
-        identity = source_identity(request, shards, settings.model_revision)
+        self._checkpoint = Checkpoint(
+            model_name(request.checkpoint_dir), request.checkpoint_dir, settings.model_revision
+        )
+        identity = source_identity(request, shards, self._checkpoint)
         self.worker, self._revision, self._facts = process.worker(settings), identity.revision, facts_of(self._model)
         return self.worker, identity, request.mapping.rank
 
@@ -80,12 +84,9 @@ class TrtllmAdapter:
             snapshot.restore()
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
-        from tensorrt_llm._torch.models.checkpoints.hf.checkpoint_loader import HfCheckpointLoader
-
         request, self._was_read = self._request, True
         try:
-            # The loader's own method is the one that called us.
-            self._checkpoint = HfCheckpointLoader.load_weights(
+            self._tensors = private.STORAGE_LOADER.imported().load_weights(
                 request.checkpoint_loader, request.checkpoint_dir, mapping=request.mapping, **request.native_kwargs
             )
         except Exception as error:
@@ -100,13 +101,12 @@ class TrtllmAdapter:
         """Keeps nothing: the engine frees a checkpoint's tensors as it loads them."""
         if self._snapshot:
             self._snapshot.close()
-        checkpoint, self._checkpoint, self._snapshot = self._checkpoint, {}, None
-        return checkpoint
+        tensors, self._tensors, self._snapshot = self._tensors, {}, None
+        return tensors
 
     def discover_loaded(self) -> Weights:
-        folder, override = self._request.checkpoint_dir, self.worker.settings.model_revision
         if self._was_read:
-            require_same_checkpoint(self._revision, revision_of(folder, override=override))
+            self._checkpoint.require_revision(self._revision)
         return weights_of(self._model, self._facts)
 
     def hints(self) -> Mapping[str, str]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.trtllm.identity import lacking
+from modelexpress.engines.trtllm import private
+from modelexpress.engines.trtllm.identity import TRTLLM
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import IdentityError, ModelExpressError
 from modelexpress.load.vote import Ballot, Verdict
@@ -12,7 +13,7 @@ from modelexpress.load.vote import Ballot, Verdict
 
 class Ranks:
     def __init__(self, request: Request) -> None:
-        # Why peers are off. Its causes hold on every rank alike, so then none of them votes.
+        # This says why peers are off. Each cause holds on every rank alike, so no rank is left waiting for a vote.
         self.obstacle: ModelExpressError | None = None
         self.is_leader = True
         self.gather: Callable[[Any], list[Any]] = lambda value: [value]
@@ -21,18 +22,14 @@ class Ranks:
         except ModelExpressError as error:
             self.obstacle = error
 
+    @TRTLLM.requiring_fields()
     def _connect(self, request: Request) -> None:
-        try:
-            # Only those ranks that happen to be its writers get here, so a vote would hang.
-            if request.llm_args.load_format.name == "GMS":
-                raise IdentityError("the GPU Memory Service owns these weights, so they are not shared")
-            self.is_leader = request.mapping.rank == 0
-            if request.mapping.world_size > 1:
-                from tensorrt_llm._torch.distributed.communicator import Distributed
-
-                self.gather = Distributed.get(request.mapping).allgather
-        except (AttributeError, ImportError) as error:
-            raise lacking(error) from None
+        # With this format only the ranks that write the weights call us, so a vote would hang.
+        if request.llm_args.load_format.name == "GMS":
+            raise IdentityError("the GPU Memory Service owns these weights, so they are not shared")
+        self.is_leader = request.mapping.rank == 0
+        if request.mapping.world_size > 1:
+            self.gather = private.COMMUNICATOR.imported().get(request.mapping).allgather
 
     def vote(self, ballot: Ballot) -> Ballot:
         """Every rank gets the gravest ballot, and of those the greatest text."""

@@ -19,15 +19,15 @@ from modelexpress.engines.patching import Arguments, install, replaced
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.hooks import install_hooks
-from modelexpress.engines.vllm.identity.derive import supported_release
-from modelexpress.identity.source import Framework, SourceIdentity, exact, short_digest
+from modelexpress.engines.vllm.identity.fields import VLLM
+from modelexpress.identity.source import exact, short_digest
 
 log = logging.getLogger(__name__)
 
 
 def describe(config: Any, model_name: str) -> Description:
-    """Before the model is built. Equal configs are edited alike, so they still lead to equal keys in vLLM."""
-    supported_release()  # The names below are private ones.
+    """Runs before the model is built. Building edits equal configs alike, so they still give equal keys in vLLM."""
+    VLLM.supported_release()  # Another release may lack the private names below.
     from vllm.compilation import backends, caching, decorators
 
     install_hooks(config)
@@ -36,13 +36,9 @@ def describe(config: Any, model_name: str) -> Description:
         setattr(decorators, private.LOAD_COMPILED_GRAPH.name, functools.partial(_load_aot, load))
     _pin_triton_folder()
     parallel, model_config = config.parallel_config, config.model_config
-    model = SourceIdentity(
-        model_name=model_name,
-        backend_framework=Framework.VLLM.value,
-        backend_framework_version=vllm.__version__,
-        tensor_parallel_size=parallel.tensor_parallel_size,
-        dtype=str(model_config.dtype).removeprefix("torch."),
-        quantization=model_config.quantization or "",
+    sizes = parallel.tensor_parallel_size, 1, 1
+    model = VLLM.identity(
+        model_name, sizes=sizes, dtype=model_config.dtype, quantization=model_config.quantization, settings={}
     )
     environment, settings, *inductor = caching.aot_compile_hash_factors(config)
     key = {
@@ -57,7 +53,7 @@ def describe(config: Any, model_name: str) -> Description:
 
 
 def _pin_triton_folder() -> None:
-    """Otherwise a replica that compiles moves it, and one that only loads a graph does not."""
+    """vLLM moves Triton's folder when it compiles but not when it loads a graph, so replicas would disagree on it."""
     folder = str(kind_named("triton").root(Path(envs.VLLM_CACHE_ROOT)))
     with contextlib.suppress(OSError):  # With a read-only home, Triton works only because it is moved.
         os.makedirs(folder, exist_ok=True)
@@ -66,7 +62,7 @@ def _pin_triton_folder() -> None:
 
 
 def _note_graph_folder(arguments: Arguments) -> None:
-    """It is <key>/rank_R_D/<prefix>."""
+    """The folder's path ends in <key>/rank_R_D/<prefix>."""
     folder = Path(os.path.abspath(arguments["cache_dir"]))
     for rank_folder in [above for above in folder.parents if re.fullmatch(r"rank_\d+_\d+", above.name)][:1]:
         _use(rank_folder)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from modelexpress.errors import SettingsError
+from modelexpress.identity.topology import shard_text
 from modelexpress.planning.layout import Plan, Rank
 from modelexpress.planning.model import Model, read_model
 from modelexpress.planning.options import Options, Vocabulary, divide, whole_number
@@ -79,7 +80,7 @@ def resolve(options: Options) -> Plan:
             "moe_ep": t // moe_tp % ep,
             "moe_tp": t % moe_tp,
         }
-        shard = ", ".join(f"{axis} {at[axis]}/{size}" for axis, size in sizes.items() if size > 1) or "whole model"
+        shard = shard_text((axis, at[axis], size) for axis, size in sizes.items())
         held = experts[at["moe_ep"]] if experts else None
         ranks.append(Rank(worker_rank=stage * tp + t, shard=shard, coordinates=at, experts=held))
     return Plan(

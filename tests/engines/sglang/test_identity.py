@@ -77,21 +77,21 @@ def test_weights_that_move_or_live_off_the_device_have_no_identity(identity_of, 
 
 @pytest.mark.parametrize("path", ["parallel", "exec.moe"])
 def test_every_field_of_the_parallel_settings_is_classified_once(path):
-    effects = fields.NAMESPACES[path]
-    assert not identity.unclassified(path, effects)
-    names = " ".join(effects).replace("!", "").split()
-    assert len(names) == len(set(names))
+    names = fields.SGLANG.classified(path)
+    assert len(names) == len(set(names)) and identity._defaults(path).keys() <= set(names)
 
 
 def test_every_named_field_exists_in_the_releases_that_it_is_marked_for():
-    for path, effects in (fields.NAMESPACES | fields.DRAFT).items():
-        for name in f"{effects.changes_bytes} {effects.forbids_sharing}".split():
-            assert (name.rstrip("!") in identity._defaults(path)) == (IS_1_0 or not name.endswith("!")), name
+    for section in fields.SGLANG.sections:
+        for entry in f"{section.changes_bytes} {section.forbids_sharing}".split():
+            name, _, since = entry.partition("@")
+            assert (name in identity._defaults(section.path)) == (IS_1_0 or not since), name
 
 
 def test_a_new_field_and_a_new_release_turn_peers_off(identity_of, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(identity._defaults("parallel"), "novel_size", 1)
+        declared = identity._defaults
+        patch.setattr(identity, "_defaults", lambda path: declared(path) | {"novel_size": 1})
         with pytest.raises(IdentityError, match="novel_size"):
             identity_of()
     monkeypatch.setattr("sglang.__version__", "1.1.0")

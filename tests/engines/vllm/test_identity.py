@@ -181,7 +181,7 @@ def test_weights_that_move_or_live_off_the_device_have_no_identity(config_of, ch
 
 
 def test_every_field_of_the_parallel_config_is_classified_once():
-    classified = fields.classified_parallel_fields()
+    classified = fields.VLLM.classified("parallel_config")
     assert len(classified) == len(set(classified))
     assert {field.name for field in dataclasses.fields(ParallelConfig)} - set(classified) == set()
 
@@ -192,8 +192,9 @@ def test_a_missing_field_a_new_field_and_a_new_release_are_errors(config_of, che
         patch.delattr(config.parallel_config, "enable_expert_parallel")
         patch.delattr(ParallelConfig, "enable_expert_parallel")
         command.resolve(config)
-    with monkeypatch.context() as patch, pytest.raises(IdentityError, match="nnodes"):
-        patch.setattr(fields, "PARALLEL_NO_EFFECT", fields.PARALLEL_NO_EFFECT.replace("nnodes", ""))
+    with monkeypatch.context() as patch, pytest.raises(IdentityError, match="novel_size"):
+        novel = dataclasses.fields(dataclasses.make_dataclass("Novel", ["novel_size"]))[0]
+        patch.setitem(ParallelConfig.__dataclass_fields__, novel.name, novel)
         command.resolve(config)
     monkeypatch.setattr("vllm.__version__", "0.36.0")
     with pytest.raises(IdentityError, match=r"Use vLLM 0\.32 to 0\.35"):

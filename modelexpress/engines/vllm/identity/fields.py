@@ -1,24 +1,19 @@
-"""Which of vLLM's settings change a rank's bytes. A setting that starts at a release is listed under it."""
+"""vLLM's settings, by what they do to a rank's bytes."""
 
 import re
 
-Fields = dict[tuple[int, int], str]
+from modelexpress.engines.identity import Engine, Section
+from modelexpress.identity.source import Framework
 
-# ParallelConfig is classified in full. A field that is in none of these turns peers off and fails a test.
-PARALLEL_TOPOLOGY = """
+MOVES_EXPERTS = "enable_eplb enable_elastic_ep enable_fault_tolerance"
+# `derive.py` reads these itself.
+_SHARDING = """
     tensor_parallel_size pipeline_parallel_size data_parallel_size prefill_context_parallel_size
-    enable_expert_parallel rank data_parallel_rank decode_context_parallel_size dcp_q_replicate
+    enable_expert_parallel rank data_parallel_rank decode_context_parallel_size dcp_q_replicate worker_cls
 """
-PARALLEL_MOVES_WEIGHTS = "enable_eplb enable_elastic_ep enable_fault_tolerance"
-PARALLEL_MOE: Fields = {(0, 32): "expert_placement_strategy all2all_backend", (0, 34): "mori_ep_v2"}
-# Not known to change bytes, but they select paths in model code.
-PARALLEL_ANY: Fields = {
-    (0, 32): "enable_hc_sp enable_dbo ubatch_size enable_batch_sharded_sampling worker_extension_cls"
-}
-PARALLEL_WORKER = "worker_cls"
-# These matter only together with a setting that moves weights.
-PARALLEL_NEVER_SHARED = "eplb_config fault_tolerance_config elastic_ep_max_dp_size"
-PARALLEL_NO_EFFECT = """
+# The first three matter only together with a setting that moves experts.
+_NO_EFFECT = """
+    eplb_config fault_tolerance_config elastic_ep_max_dp_size
     world_size is_moe_model _all2all_backend_auto_one_sided enable_ep_weight_filter
     data_parallel_size_local data_parallel_rank_local data_parallel_index data_parallel_master_ip
     data_parallel_master_port data_parallel_rpc_port data_parallel_backend data_parallel_external_lb
@@ -32,29 +27,56 @@ PARALLEL_NO_EFFECT = """
     _allow_auto_resolve_cp_interleave_size _api_process_count _api_process_rank node_rank nnodes
 """
 
-MODEL: Fields = {
-    (0, 32): "model_impl model_class_overrides code_revision quantization_config word_embeddings_untied_by_checkpoint"
-}
-KERNEL: Fields = {
-    (0, 32): "moe_backend linear_backend linear_backend_per_quant",
-    (0, 33): "monokernel",
-    (0, 34): "rdna_hybrid_w4a16_prefill_dequant",
-    (0, 35): "b12x_moe_uncompressed_scales",
-}
-ATTENTION: Fields = {(0, 32): "backend backend_per_kind indexer_kv_dtype"}
-CACHE: Fields = {(0, 32): "cache_dtype kv_cache_dtype_skip_layers"}
-MULTIMODAL: Fields = {
-    (0, 32): "language_model_only mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_dtype mm_encoder_fp8_scale_path"
-}
-ENGRAM: Fields = {(0, 32): "embedding_across_dp"}
-ENGRAM_OFF_DEVICE: Fields = {(0, 32): "cpu_offload dp_shared_memory", (0, 34): "disk_offload"}
-DRAFT: Fields = {
-    (0, 32): "method draft_tensor_parallel_size quantization moe_backend attention_backend kv_cache_dtype",
-    (0, 33): "draft_lm_head_quantization",
-    (0, 34): "draft_decode_context_parallel_size",
-    (0, 35): "subfolder",
-}
-DRAFT_MOVES_WEIGHTS: Fields = {(0, 35): "draft_enable_eplb"}
+
+def _forbidding(path: str, names: str, cause: str, only_for: str = "") -> Section:
+    return Section(path, forbids_sharing=names, cause=cause, harmless=(None, False), only_for=only_for)
+
+
+_MOVING, _OFF_DEVICE = "{} moves experts while serving", "{} keeps weights off the device"
+_SECTIONS = [
+    Section("parallel_config", others=_SHARDING + _NO_EFFECT),
+    _forbidding("parallel_config", MOVES_EXPERTS, _MOVING),
+    _forbidding("speculative_config", "draft_enable_eplb@0.35", _MOVING, only_for="draft"),
+    _forbidding("offload_config.uva", "cpu_offload_gb", _OFF_DEVICE),
+    _forbidding("offload_config.prefetch", "offload_group_size", _OFF_DEVICE),
+    _forbidding("engram_config", "cpu_offload dp_shared_memory disk_offload@0.34", f"engram {_OFF_DEVICE}"),
+    Section("parallel_config", "expert_placement_strategy all2all_backend mori_ep_v2@0.34", only_for="moe"),
+    # These are not known to change bytes, but they select paths in model code.
+    Section(
+        "parallel_config", "enable_hc_sp enable_dbo ubatch_size enable_batch_sharded_sampling worker_extension_cls"
+    ),
+    Section(
+        "model_config",
+        "model_impl model_class_overrides code_revision quantization_config word_embeddings_untied_by_checkpoint",
+    ),
+    Section(
+        "model_config.multimodal_config",
+        "language_model_only mm_encoder_only mm_encoder_tp_mode mm_encoder_attn_dtype mm_encoder_fp8_scale_path",
+    ),
+    Section(
+        "kernel_config",
+        """moe_backend linear_backend linear_backend_per_quant monokernel@0.33 rdna_hybrid_w4a16_prefill_dequant@0.34
+        b12x_moe_uncompressed_scales@0.35""",
+    ),
+    Section("attention_config", "backend backend_per_kind indexer_kv_dtype", prefix="attention."),
+    Section("cache_config", "cache_dtype kv_cache_dtype_skip_layers"),
+    Section("engram_config", "embedding_across_dp", prefix="engram."),
+    Section(
+        "speculative_config",
+        """method draft_tensor_parallel_size quantization moe_backend attention_backend kv_cache_dtype
+        draft_lm_head_quantization@0.33 draft_decode_context_parallel_size@0.34 subfolder@0.35""",
+        only_for="draft",
+        prefix="draft.",
+    ),
+]
+VLLM = Engine(
+    name="vLLM",
+    package="vllm",
+    framework=Framework.VLLM,
+    sections=_SECTIONS,
+    releases=[((0, 32), (0, 36))],
+    releases_text="0.32 to 0.35",
+)
 
 ENVIRONMENT = re.compile(
     r"""VLLM_(
@@ -68,12 +90,3 @@ ENVIRONMENT = re.compile(
     )""",
     re.VERBOSE,
 )
-
-
-def at_release(fields: Fields, release: tuple[int, int]) -> list[str]:
-    return [name for since, names in fields.items() if since <= release for name in names.split()]
-
-
-def classified_parallel_fields() -> list[str]:
-    groups = [PARALLEL_TOPOLOGY, PARALLEL_MOVES_WEIGHTS, PARALLEL_WORKER, PARALLEL_NEVER_SHARED, PARALLEL_NO_EFFECT]
-    return " ".join([*groups, *PARALLEL_MOE.values(), *PARALLEL_ANY.values()]).split()

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.models import empty_parameters, reclaim, require_same_checkpoint
+from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import source_identity, takes_refits, topology_of
@@ -98,7 +98,7 @@ class VllmAdapter(Ranks):
         return self._model
 
     def discover_loaded(self) -> Weights:
-        require_same_checkpoint(self._revision, self._storage.revision())
+        self._storage.require_revision(self._revision)
         return self.discover()
 
     @property

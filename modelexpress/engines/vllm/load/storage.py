@@ -8,10 +8,11 @@ from typing import Any
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.transformers_utils.repo_utils import resolve_revision
 
+from modelexpress.engines.checkpoint import Checkpoint
 from modelexpress.engines.vllm import private
-from modelexpress.errors import IdentityError, LoadError, SettingsError
-from modelexpress.identity.checkpoint import revision
+from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.checkpoint.objects import is_object_uri
+from modelexpress.identity.checkpoint.revision import model_name
 from modelexpress.settings import StorageSettings
 
 _OURS = ("modelexpress", "mx")
@@ -38,14 +39,21 @@ def _is_main_checkpoint(config: Any, model_config: Any) -> bool:
     return bool(model_config.model == main.model)
 
 
-class Storage:
+class Storage(Checkpoint):
     def __init__(self, load_config: Any, model_config: Any, settings: StorageSettings, config: Any = None) -> None:
-        self._load_config = load_config
-        self._model_config = model_config
-        self._override = settings.model_revision if _is_main_checkpoint(config, model_config) else ""
-        streamed = model_config.model_weights
-        self.location: str = streamed or model_config.model
-        self.format = settings.storage_format or ("runai_streamer" if streamed else "auto")
+        self._load_config, self._model_config = load_config, model_config
+        path, streamed = model_config.model, model_config.model_weights
+        location = streamed or path
+        # For a model in an object store, vLLM's `model` is a cache folder with a made-up name.
+        is_cached = is_object_uri(location) and "/model_streamer/" in path
+        super().__init__(
+            model_name(location if is_cached else path),
+            location,
+            override=settings.model_revision if _is_main_checkpoint(config, model_config) else "",
+            format=settings.storage_format or ("runai_streamer" if streamed else "auto"),
+            hub_cache=load_config.download_dir,
+            commit=_commit(model_config.revision) if location == path else "",
+        )
         formats = sorted(private.LOADERS_BY_FORMAT.imported().keys() - _OURS)
         if self.format not in formats:
             raise SettingsError(f"MX_STORAGE_FORMAT={self.format} is invalid: name one of {', '.join(formats)}")
@@ -60,55 +68,32 @@ class Storage:
         return get_model_loader(load_config)
 
     @property
-    def model_name(self) -> str:
-        # For a model in an object store, vLLM's `model` is a cache folder with a made-up name.
-        model = self._model_config.model
-        cached = is_object_uri(self.location) and "/model_streamer/" in model
-        return revision.model_name(self.location if cached else model)
-
-    @property
-    def file_choice(self) -> dict[str, object]:
-        """A checkpoint may hold several sets of weights. These settings pick one."""
+    def choices(self) -> dict[str, object]:
         patterns = self._load_config.ignore_patterns
-        choice: dict[str, object] = {} if self.format == "auto" else {"storage_format": self.format}
-        return (
-            choice if patterns == type(self._load_config)().ignore_patterns else {**choice, "ignore_patterns": patterns}
-        )
+        is_default = patterns == type(self._load_config)().ignore_patterns
+        return super().choices | ({} if is_default else {"ignore_patterns": patterns})
 
     def revision(self) -> str:
         if self.format == "dummy":
             raise IdentityError("dummy weights are never shared")
-        if self.format not in _READ_THE_MODEL_PATH and not self._override:
+        if self.format not in _READ_THE_MODEL_PATH and not self.override:
             raise IdentityError(f"we cannot tell what the {self.format} loader reads. Set MX_MODEL_REVISION.")
-        pinned = self._model_config.revision if self.location == self._model_config.model else None
-        return self._revision_of(self.location, _commit(pinned))
-
-    def _revision_of(self, location: str, commit: str) -> str:
-        cache = self._load_config.download_dir
-        return revision.revision_of(location, override=self._override, commit=commit, hub_cache=cache)
+        return super().revision()
 
     def other_checkpoints(self, model: Any) -> dict[str, str]:
-        """Some models, such as Ultravox, also read checkpoints that only the built model names."""
-        facts = {}
-        for source in model.secondary_weights if hasattr(model, "secondary_weights") and not self._override else ():
-            if (location := source.model_or_path) != self._model_config.model:
-                commit = _commit(resolve_revision(location, source.revision))
-                facts[f"the checkpoint for {source.prefix or location}"] = self._revision_of(location, commit)
-        return facts
+        return self.other_revisions(model, self._model_config.model, lambda *source: _commit(resolve_revision(*source)))
 
     def has_weight_files(self) -> bool:
-        return self.format == "dummy" or not revision.has_only_a_seal(self.location)
+        return self.format == "dummy" or super().has_weight_files()
 
     def require_weight_files(self, reason: str) -> None:
-        if self.has_weight_files():
-            return
-        message = f"{self.location} has a seal but no weight files, and peers could not supply them: {reason}."
-        if need := self._need_for_headers():
-            message += (
+        if not self.has_weight_files():
+            need = self._need_for_headers()
+            detail = (
                 f" vLLM reads the weight files' headers to {need}, so without the files it may configure"
                 " another model than its peers hold."
             )
-        raise LoadError(f"{message} Start a source from the full checkpoint first, or put the weight files here.")
+            raise self.no_weight_files(reason, need and detail)
 
     def _need_for_headers(self) -> str:
         model_config = self._model_config
@@ -128,7 +113,7 @@ class AtVersion(Storage):
         self._version = version
 
     @property
-    def file_choice(self) -> dict[str, object]:
+    def choices(self) -> dict[str, object]:
         return {}
 
     def revision(self) -> str:

@@ -17,7 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.patching import replaced
 from modelexpress.engines.vllm import private
-from modelexpress.engines.vllm.identity.fields import PARALLEL_MOVES_WEIGHTS
+from modelexpress.engines.vllm.identity.fields import MOVES_EXPERTS
 from modelexpress.engines.vllm.refit.cpu_reload import refuse_int8, repacking
 from modelexpress.engines.vllm.refit.planning import Plan
 from modelexpress.errors import RefitError
@@ -28,7 +28,7 @@ _HAS_MODES = hasattr(reload, "start_reload")  # From 0.35.
 
 
 def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
-    if moving := [name for name in PARALLEL_MOVES_WEIGHTS.split() if getattr(config.parallel_config, name)]:
+    if moving := [name for name in MOVES_EXPERTS.split() if getattr(config.parallel_config, name)]:
         raise RefitError(f"{moving[0]} moves experts while serving, and a reload would fill their first slots")
     if not _HAS_MODES and hasattr(model, "process_weights_after_loading"):
         raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use vLLM 0.35.")
