@@ -62,14 +62,30 @@ def serve(
 @app.command(context_settings=_TAKES_ENGINE_FLAGS)
 def verify(
     context: typer.Context,
-    model: _Model,
+    model: Annotated[
+        str, typer.Argument(help="A model and its `vllm serve` flags. With --against, a running replica's URL.")
+    ] = "",
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Start nothing, and compare with this running replica. "
+            "--api-key and --served-model-name then take one value for both, or one for each.",
+        ),
+    ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The largest logprob difference that passes.")] = 0,
     start_timeout: Annotated[float, typer.Option(min=1, help="Seconds that each replica may take to start.")] = 3600,
 ) -> None:
     """Start one vLLM replica from storage and one from that peer, and compare their outputs."""
-    from modelexpress.cli.verify import run
+    if against is not None:
+        from modelexpress.cli.verify import running
 
-    raise typer.Exit(0 if run(model, context.args, tolerance, start_timeout) else 1)
+        raise typer.Exit(0 if running.run([*filter(None, [model]), *context.args], against, tolerance) else 1)
+    if not model:
+        raise SettingsError("name a model to start twice, or compare running replicas with: verify URL --against URL")
+    from modelexpress.cli.verify import started
+
+    raise typer.Exit(0 if started.run(model, context.args, tolerance, start_timeout) else 1)
 
 
 @app.command(context_settings=_TAKES_ENGINE_FLAGS)

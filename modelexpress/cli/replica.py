@@ -1,33 +1,29 @@
 """One `vllm serve` process on loopback."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelexpress.engines.api import ApiError, EngineApi
 from modelexpress.errors import ModelExpressError
 
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 _STOP_SECONDS = 20
 
 
-class Replica:
+class Replica(EngineApi):
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, api_key: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
+        super().__init__(f"http://127.0.0.1:{port}", api_key)
         self._log = log
-        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
         command += ["--load-format", "modelexpress", "--host", "127.0.0.1", "--port", str(port)]
         with log.open("w") as output:
@@ -44,23 +40,18 @@ class Replica:
         deadline = time.monotonic() + timeout
         while self._process.poll() is None and time.monotonic() < deadline:
             tick()
-            with contextlib.suppress(OSError):
-                self._opener.open(f"{self.url}/health", timeout=5).close()
+            with contextlib.suppress(ApiError):
+                super().request("/health", timeout=5)
                 return
             time.sleep(0.5)
         ended = self._process.returncode is not None
         raise self._failure(f"vllm serve {'exited' if ended else f'was not ready after {timeout:g} s'}")
 
-    def request(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {**self._headers, **(headers or {})})
+    def request(self, route: str, body: object = None, headers: Mapping[str, str] = {}, timeout: float = 0) -> Any:
         try:
-            with self._opener.open(request, timeout=600) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            raise self._failure(f"{path} failed: {error.read().decode(errors='replace')}") from None
-        except OSError as error:
-            raise self._failure(f"{path} failed: {error}") from None
+            return super().request(route, body, headers, timeout)
+        except ApiError as error:
+            raise self._failure(str(error)) from None
 
     def _failure(self, what: str) -> ModelExpressError:
         lines = self._log.read_text(errors="replace").splitlines()

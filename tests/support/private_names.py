@@ -26,7 +26,8 @@ def used_outside(table):
     """As an attribute, in an import, or as a string such as `getattr` takes."""
     found = set()
     for path in set(Path(table.__file__).parent.rglob("*.py")) - {Path(table.__file__)}:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+        nodes = set(ast.walk(ast.parse(path.read_text())))
+        nodes -= {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
         used = {name for node in nodes for name in _names_in(node) if re.fullmatch(r"_[a-zA-Z]\w*", name)}
         found |= used - {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     return {name for name in found - OF_TORCH if not name.startswith("_modelexpress")}

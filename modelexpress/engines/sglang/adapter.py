@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class SglangAdapter:
-    start_limit = "If SGLang gives up first, raise --dist-timeout."
+    start_limit = "SGLang sets no limit on this wait, but a startup probe or a launcher may."
 
     def __init__(self, load_config: Any, model: nn.Module, model_config: Any, device_config: Any) -> None:
         self.model = model

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class TrtllmAdapter:
-    start_limit = ""
+    start_limit = "TensorRT-LLM's MPI executor sets no limit on this wait, but a startup probe or a launcher may."
 
     def __init__(self, request: Request, model: nn.Module) -> None:
         self._request, self._model, self._ranks = request, model, Ranks(request)

@@ -75,6 +75,13 @@ def test_an_update_to_an_unknown_version_changes_nothing(server):
     assert server.state() == ("1", False) and server.answers_as_its_checkpoint()
 
 
+def test_a_server_that_cannot_pull_once_it_is_paused_goes_on_at_its_old_version(server):
+    with pytest.raises(mx.RefitError, match="version 9 of run is not available") as failure:
+        driver._Server(server.url, "", 60).install("9", "wait")
+    assert "stays paused" not in str(failure.value)
+    assert server.state() == ("1", False) and server.answers_as_its_checkpoint()
+
+
 def test_one_bad_url_changes_no_server(server, trainer, checkpoint):
     publish([trainer], 2, checkpoint("moe", 2))
     with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*no such route"):

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from modelexpress.cli.verify import Answers, judge, place
+from modelexpress.cli.verify.answers import Answers
+from modelexpress.cli.verify.started import judge, place
 from modelexpress.wire import peer_pb2
 from tests.support.processes import ROOT, run_command
 

@@ -29,7 +29,11 @@ from modelexpress.serve.worker import Worker
 
 
 class VllmAdapter(Ranks):
-    start_limit = "If vLLM gives up first, raise VLLM_ENGINE_READY_TIMEOUT_S."
+    start_limit = (
+        "With data parallelism or several API servers, vLLM ends a start after VLLM_ENGINE_READY_TIMEOUT_S (600 s by "
+        "default), so set that above the time of a storage load. Its ranks wait for each other for "
+        "--cpu-distributed-timeout-seconds (1800 s)."
+    )
 
     def __init__(self, config: Any, model_config: Any, prefix: str, storage: Storage) -> None:
         super().__init__(config, model_config)

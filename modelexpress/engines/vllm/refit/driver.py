@@ -1,27 +1,22 @@
 """Takes vLLM servers through an update, over their own routes. It runs in the trainer and needs no vLLM."""
 
 import contextlib
-import http.client
-import json
 import re
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from modelexpress.engines.api import ApiError, EngineApi
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.refit.trainer.trainer import Trainer
-from modelexpress.text import plain
 from modelexpress.threads import DaemonExecutor
 
-# The pull, the install and a margin: by then a replica whose ranks are alive has given its own answer.
+# A request may take as long as a pull, an install and a margin. By then a replica with live ranks has answered.
 _PHASES, _MARGIN_SECONDS = 2, 15
-# vLLM's routes pass on only an error's text, so these words are how a server says that it is safe to resume.
-UNCHANGED = "the weights are unchanged"
+# Our workers have a method of this name, which says whether the last update failed before it changed any weight.
+FAILURE_REPORT = "modelexpress_failure_report"
 # Unlike /resume, this leaves a server paused while some of its memory, such as the KV cache, is asleep.
 _RESUME = "wake_up?tags=scheduling"
 INCOMPLETE = "incomplete"
-_ANSWER_BYTES = 4096
 
 
 def update_vllm(
@@ -39,7 +34,7 @@ def update_vllm(
     if pause not in ("wait", "abort", "keep"):
         raise SettingsError(f"pause must be wait, abort or keep, not {pause!r}")
     timeout = _PHASES * trainer.settings.refit_timeout + _MARGIN_SECONDS
-    servers = [_Server(url.rstrip("/"), api_key, timeout) for url in addresses]
+    servers = [_Server(url, api_key, timeout) for url in addresses]
     trainer.wait()
     version, init_info = trainer.version, {"run": trainer.run, "version_id": trainer.version, "optional": optional}
     failures = _on_all(servers, lambda server: server.post("init_weight_transfer_engine", init_info=init_info))
@@ -55,8 +50,8 @@ def update_vllm(
         )
 
 
-def _on_all(servers: list["_Server"], step: Callable[["_Server"], None]) -> list[str]:
-    """All at once, since servers that are the DP ranks of one replica wait for each other."""
+def _on_all(servers: list["_Server"], step: Callable[["_Server"], object]) -> list[str]:
+    """Runs the step on all servers at once, since servers that are the DP ranks of one replica wait for each other."""
     failures = []
     for job in [DaemonExecutor().submit(step, server) for server in servers]:
         try:
@@ -68,33 +63,36 @@ def _on_all(servers: list["_Server"], step: Callable[["_Server"], None]) -> list
 
 class _Server:
     def __init__(self, url: str, api_key: str, timeout: float) -> None:
-        self._url, self._timeout = url, timeout
-        self._headers = {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-        }
+        self._api = EngineApi(url, api_key, timeout)
 
     def install(self, version: str, pause: str) -> None:
         before, has_begun = self._version(), False
         try:
             self.post(f"pause?mode={pause}")
-            # Said first, since we may die, or the server hang, while its weights change.
+            # The label changes first, since we may die, or the server hang, while its weights change.
             self.post("update_weight_version", new_version=INCOMPLETE)
             has_begun = True
             self.post("start_weight_update")
             self.post("update_weights", update_info={"version_id": version})
             self.post("finish_weight_update", weight_version=version)
         except RefitError as error:
-            if before != INCOMPLETE and (not has_begun or UNCHANGED in str(error)) and self._restores(before):
+            if before != INCOMPLETE and (not has_begun or self._is_unchanged()) and self._restores(before):
                 raise
             raise RefitError(f"{error} (it stays paused)") from None
         self.post(_RESUME)
 
     def _version(self) -> str:
-        try:
-            return str(json.loads(self._request("weight_info", None, self._timeout))["weight_version"])
-        except (ValueError, KeyError, TypeError):
-            raise RefitError(f"{self._url}/weight_info does not answer as vLLM does") from None
+        match self._request("weight_info"):
+            case {"weight_version": version}:
+                return str(version)
+        raise RefitError(f"{self._api.url}/weight_info does not answer as vLLM does")
+
+    def _is_unchanged(self) -> bool:
+        with contextlib.suppress(RefitError):
+            match self.post("collective_rpc", _MARGIN_SECONDS, method=FAILURE_REPORT):
+                case {"results": [first, *others]}:
+                    return all(report == {"is_unchanged": True} for report in (first, *others))
+        return False
 
     def _restores(self, version: str) -> bool:
         try:
@@ -104,25 +102,12 @@ class _Server:
             return False
         return True
 
-    def post(self, route: str, timeout: float = 0, /, **body: object) -> None:
-        self._request(route, json.dumps(body).encode(), timeout or self._timeout)
+    def post(self, route: str, timeout: float = 0, /, **body: object) -> object:
+        return self._request(route, body, timeout)
 
-    def _request(self, route: str, body: bytes | None, timeout: float) -> bytes:
-        request = urllib.request.Request(f"{self._url}/{route}", body, self._headers)
-        # A proxy that is meant for downloads must not capture traffic inside the cluster.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    def _request(self, route: str, body: object = None, timeout: float = 0) -> object:
         try:
-            with opener.open(request, timeout=timeout) as response:
-                return bytes(response.read(_ANSWER_BYTES))
-        except urllib.error.HTTPError as error:
-            why = "it has no such route; start it with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else _message(error)
-        except (OSError, http.client.HTTPException) as error:
-            why = str(error)
-        raise RefitError(plain(f"{request.full_url}: {why}"))
-
-
-def _message(error: urllib.error.HTTPError) -> str:
-    text = error.read(_ANSWER_BYTES).decode(errors="replace")
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(text)["error"]["message"])
-    return f"{error.code} {text}"
+            return self._api.request(f"/{route}", body, timeout=timeout)
+        except ApiError as error:
+            no_route = f"{self._api.url}/{route}: it has no such route; start it with VLLM_SERVER_DEV_MODE=1"
+            raise RefitError(no_route if error.status == 404 else str(error)) from None

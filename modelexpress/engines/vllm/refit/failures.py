@@ -8,6 +8,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.ranks import LOST_RANK
+from modelexpress.engines.vllm.refit.driver import FAILURE_REPORT
 from modelexpress.errors import ModelExpressError, RefitError
 
 log = logging.getLogger(__name__)
@@ -20,11 +21,13 @@ class WorkerFailures:
         parallel = config.parallel_config
         self._worker = resolve_obj_by_qualname(parallel.worker_cls)
         self._execute_model = self._worker.execute_model
-        self.fault = ""
+        self.fault = ""  # Set while the model holds a mixture of two versions.
+        self.is_unchanged = False  # Whether the last update failed and left the version before it whole.
+        setattr(self._worker, FAILURE_REPORT, lambda worker: {"is_unchanged": self.is_unchanged})
         # vLLM's executor stops reading its workers' answers at the first failure, and would take the rest for
-        # answers to later calls. The ranks fail together, so the last one speaks for all.
+        # answers to later calls. The ranks fail together, so only the last one raises.
         is_last = parallel.rank % parallel.world_size == parallel.world_size - 1
-        self._speaks = is_last or parallel.distributed_executor_backend == "external_launcher"
+        self._raises = is_last or parallel.distributed_executor_backend == "external_launcher"
         for name in ("init_weight_transfer_engine", "update_weights"):
             setattr(self._worker, name, self._reporting(getattr(self._worker, name)))
 
@@ -38,7 +41,7 @@ class WorkerFailures:
             except (ModelExpressError, ValueError) as error:
                 if not self.fault and hasattr(worker, private.FAILED_UPDATES.name):
                     private.FAILED_UPDATES.of(worker).discard(False)
-                if self._speaks or (isinstance(error, ModelExpressError) and error.kind == LOST_RANK):
+                if self._raises or (isinstance(error, ModelExpressError) and error.kind == LOST_RANK):
                     raise
                 log.error("%s", error)
 

@@ -15,7 +15,6 @@ from modelexpress.engines.process import process
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.refit import reload
-from modelexpress.engines.vllm.refit.driver import UNCHANGED
 from modelexpress.engines.vllm.refit.failures import WorkerFailures
 from modelexpress.engines.vllm.refit.follower import Follower
 from modelexpress.engines.vllm.refit.versions import Versions
@@ -55,7 +54,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         self._follower: Follower | None = None
 
     def init_transfer_engine(self, init_info: ModelExpressWeightTransferInitInfo) -> None:
-        """Also how a pull is started while the engine serves: unlike an update, it opens no session in vLLM."""
+        """Names the run, and may start a pull while the engine serves, since it opens no update in vLLM."""
         self._agreement(across_dp=False).on(lambda: self._follow(init_info))
 
     def _agreement(self, *, across_dp: bool) -> Agreement:
@@ -87,13 +86,15 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
 
     def receive_weights(self, update_info: ModelExpressWeightTransferUpdateInfo) -> None:
         """Also installs, since vLLM 0.32 cannot start another update after a failure in `finish_weight_update`."""
+        self._failures.is_unchanged = False
         agree, name = self._agreement(across_dp=True), update_info.version_id
         try:
             chosen = agree.on_text(lambda: self._pulled(name).revision)
             publication = agree.on(lambda: self._holding(chosen))
         except ModelExpressError as error:
             process.check("a failed update", only_withdrawn=True)
-            state = self._failures.fault or UNCHANGED
+            self._failures.is_unchanged = not self._failures.fault
+            state = self._failures.fault or "the weights are unchanged"
             raise RefitError(f"version {name} was not installed, and {state}: {error}", kind=error.kind) from None
         started, process.version = time.monotonic(), publication
         self._failures.refuse_to_serve(f"the install of {publication} failed")

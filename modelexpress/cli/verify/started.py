@@ -1,4 +1,4 @@
-"""modelexpress verify"""
+"""Starts one replica from storage and one from that peer, on this host, and compares them."""
 
 import contextlib
 import os
@@ -7,18 +7,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from rich.console import Console
 from rich.table import Table
 
 from modelexpress import p2p_pb2
 from modelexpress.cli.identity import resolve
 from modelexpress.cli.replica import Replica
+from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
 from modelexpress.errors import SettingsError
-from modelexpress.identity.topology import Topology
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry.client.connection import MxClient
 from modelexpress.registry.server.app import embedded
@@ -26,31 +24,21 @@ from modelexpress.settings import Settings
 from modelexpress.text import rate_text, size_text
 from modelexpress.wire import peer_pb2
 
-_PROMPTS = (
-    "The capital of France is",
-    "def fibonacci(n):",
-    "Summarise the plot of Hamlet in one sentence.",
-    "17 times 23 equals",
-)
-_NEW_TOKENS = 16
 _MEMORY_SHARE = 0.4
 
 Ranks = dict[str, peer_pb2.Description]
-
-
-@dataclass(frozen=True)
-class Answers:
-    tokens: list[str]
-    logprobs: list[float]
 
 
 def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float) -> bool:
     console = Console(markup=False, highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 160)
     for name in ("MX_TLS_DIR", "MX_TLS_MUTUAL"):  # All is on loopback, which a cluster's certificate does not name.
         os.environ.pop(name, None)
+    os.environ.pop("MX_REQUIRE_PEERS", None)  # The first replica has to read storage.
     environment = dict(os.environ)  # Before vLLM's config edits it.
     console.print("Reading the model's configuration")
     identity, topology, args = resolve(model, flags)
+    import torch  # Only now, since `resolve` explains a missing engine.
+
     if identity.extra_parameters["runner"] != "generate":
         raise SettingsError("verify compares generated text, so it needs a generative model")
     workers = len(topology.positions())
@@ -75,17 +63,15 @@ def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float
             progress = _Progress(console, client, len(earlier), workers)
             replica.wait_until_ready(start_timeout, progress.tick)
             ranks.append({k: v for k, v in _published(client, settings).items() if k not in earlier})
-            console.print(f"  ready after {progress.seconds:.0f} s; sending {len(_PROMPTS)} prompts")
-            answers.append(_ask(replica, topology))
+            console.print(f"  ready after {progress.seconds:.0f} s; sending {len(PROMPTS)} prompts")
+            answers.append(ask(replica, served_models(replica)[0], range(topology.dp)))
 
     console.print(_table(ranks), soft_wrap=False)
     problems = judge(identity.mx_source_id, workers, ranks[1], answers[0], answers[1], tolerance)
     for problem in problems:
         console.print(f"FAILED: {problem}", style="red")
     if not problems:
-        agreement = f"agree within {tolerance:g}" if tolerance else "are identical"
-        tokens = len(answers[0].tokens)
-        console.print(f"PASSED: every rank came from a peer, and {tokens} tokens and their logprobs {agreement}.")
+        console.print(f"PASSED: every rank came from a peer, and {agreement(answers[0], tolerance)}.")
     return not problems
 
 
@@ -107,14 +93,7 @@ def judge(source_id: str, workers: int, target: Ranks, expected: Answers, got: A
     reported = sum(rank.mx_source_id == source_id for rank in target.values())
     if reported != workers:
         problems.append(f"{reported} of the target's {workers} rank(s) share {source_id}; its log says why")
-    if not expected.tokens or got.tokens != expected.tokens:
-        problems.append("the replicas generated different tokens" if expected.tokens else "nothing was generated")
-    # Written so that a NaN fails.
-    elif wrong := [
-        abs(a - b) for a, b in zip(expected.logprobs, got.logprobs, strict=True) if not abs(a - b) <= tolerance
-    ]:
-        problems.append(f"{len(wrong)} logprobs differ, by up to {max(wrong):.3g}")
-    return problems
+    return problems + differences(expected, got, tolerance)
 
 
 class _Progress:
@@ -141,28 +120,6 @@ def _published(client: MxClient, settings: Settings) -> Ranks:
         endpoint = client.get_metadata(ref.mx_source_id, ref.worker_id).worker.worker_grpc_endpoint
         ranks[ref.worker_id] = Source(ref.worker_id, endpoint, settings).description
     return ranks
-
-
-def _ask(replica: Replica, topology: Topology) -> Answers:
-    """One prompt at a time to each data-parallel rank, so that both replicas form the same batches."""
-    model = replica.request("/v1/models")["data"][0]["id"]
-    answers = Answers([], [])
-    for dp_rank in range(topology.dp):
-        for prompt in _PROMPTS:
-            body = {
-                "model": model,
-                "prompt": prompt,
-                "max_tokens": _NEW_TOKENS,
-                "temperature": 0,
-                "logprobs": 0,
-                "ignore_eos": True,
-                "return_tokens_as_token_ids": True,
-            }
-            reply = replica.request("/v1/completions", body, {"X-data-parallel-rank": str(dp_rank)})
-            logprobs = reply["choices"][0]["logprobs"]
-            answers.tokens.extend(logprobs["tokens"])
-            answers.logprobs.extend(logprobs["token_logprobs"])
-    return answers
 
 
 def _table(replicas: list[Ranks]) -> Table:

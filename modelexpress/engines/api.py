@@ -1,0 +1,61 @@
+"""A client of an engine's HTTP server. It needs neither torch nor the engine."""
+
+import contextlib
+import http.client
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from typing import Any
+
+from modelexpress.errors import ModelExpressError
+from modelexpress.text import plain
+
+_LONGEST_ANSWER, _LONGEST_ERROR = 16 << 20, 4096
+
+
+class ApiError(ModelExpressError):
+    """`status` is the HTTP status, or 0 if the server gave none."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(plain(message))
+        self.status = status
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *args: object) -> None:
+        """Following one would send the API key to a server that the user did not name."""
+
+
+class EngineApi:
+    def __init__(self, url: str, api_key: str = "", timeout: float = 600) -> None:
+        self.url, self._timeout = url.rstrip("/"), timeout
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        # A proxy that is meant for downloads must not capture traffic inside the cluster.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
+
+    def request(self, route: str, body: object = None, headers: Mapping[str, str] = {}, timeout: float = 0) -> Any:
+        """A POST if there is a `body`, else a GET. Returns the answer's JSON, or its text if it is not JSON."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + route, data, {**self._headers, **headers})
+        try:
+            with self._opener.open(request, timeout=timeout or self._timeout) as response:
+                text = response.read(_LONGEST_ANSWER).decode(errors="replace")
+        except urllib.error.HTTPError as error:
+            raise ApiError(f"{request.full_url}: {_message(error)}", error.code) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ApiError(f"{request.full_url}: {getattr(error, 'reason', error)}") from None
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+        return text
+
+
+def _message(error: urllib.error.HTTPError) -> str:
+    if target := error.headers.get("Location"):
+        return f"it redirects to {target}. Give that address instead."
+    text = error.read(_LONGEST_ERROR).decode(errors="replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(text)["error"]["message"])
+    return f"{error.code} {text}"
