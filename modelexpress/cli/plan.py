@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from modelexpress.planning.launchers import plan
 from modelexpress.planning.layout import Plan
-from modelexpress.text import plain, ranges, table
+from modelexpress.text import plain, ranges, size_text, table
 
 
 def run(launcher: str, arguments: Sequence[str], as_json: bool) -> None:
@@ -25,11 +25,13 @@ def _document(result: Plan) -> dict[str, object]:
 
 
 def _lines(result: Plan) -> Iterator[str]:
+    total = sum(rank.bytes or 0 for rank in result.ranks)
     summary = {
         "group": result.name,
         "sizes": f"tp {result.tp}, pp {result.pp}, dp {result.dp}, pcp {result.pcp}, ep {result.ep}",
         "engine": result.engine,
         "model": result.model,
+        "bytes": f"{size_text(total)} a replica, {result.bytes_basis}" if total else result.bytes_basis,
         "replicas": result.replicas,
         "flags": shlex.join(result.flags),
         "suggested": shlex.join(result.suggested_flags),
@@ -43,6 +45,7 @@ def _lines(result: Plan) -> Iterator[str]:
         "worker_rank": [str(rank.worker_rank) for rank in result.ranks],
         "shard": [rank.shard for rank in result.ranks],
         "experts": ["" if rank.experts is None else ranges(rank.experts) for rank in result.ranks],
+        "bytes": ["" if rank.bytes is None else size_text(rank.bytes) for rank in result.ranks],
         "environment": [_assignments(rank.environment) for rank in result.ranks],
     }
     yield from table(list(zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)))

@@ -11,6 +11,7 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import Caches
 from modelexpress.engines.patching import Arguments, Hook, wrapped
 from modelexpress.errors import ModelExpressError, RefitError
+from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.refit.names import Publication
 from modelexpress.serve.share import Share
 from modelexpress.serve.worker import Worker
@@ -34,7 +35,7 @@ class EngineProcess:
         """A model and its draft share one worker, so that a missing registry is waited for once."""
         settings = settings or Settings()
         if settings not in self._workers:
-            self._workers[settings] = Worker(settings)
+            self._workers[settings] = Worker(settings, device_in_use())
         return self._workers[settings]
 
     def watch(

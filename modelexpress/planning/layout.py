@@ -10,6 +10,7 @@ class Rank:
     shard: str
     coordinates: Mapping[str, int]
     experts: tuple[int, ...] | None  # Of each MoE layer that it holds. None for a dense or an unknown model.
+    bytes: int | None = None  # Of its weights. None if the model's sizes are unknown.
     environment: Mapping[str, str] = field(default_factory=dict)  # Besides the plan's.
 
 
@@ -26,6 +27,7 @@ class Plan:
     model: str
     ranks: tuple[Rank, ...]  # In the engine's world-rank order.
     flags: tuple[str, ...]
+    bytes_basis: str = ""  # What the ranks' bytes were worked out from, or why they are unknown.
     suggested_flags: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     replicas: int | None = None  # How many the launcher starts, if its settings say.

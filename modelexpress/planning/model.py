@@ -4,8 +4,8 @@ import json
 import re
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
-from os.path import expanduser, isdir, isfile, join
+from dataclasses import dataclass, field, replace
+from os.path import dirname, expanduser, isdir, isfile, join
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ class Model:
     expert_groups: int = 1
     heads: int = 0
     is_local: bool = False
+    folder: str = ""  # Where its config.json is.
+    config: Mapping[str, Any] = field(default_factory=dict)  # Of the language model.
+    quantization: object = None
 
     def unless(self, misfit: str) -> "Model":
         """A Hub model that does not fit is only set aside, so that the network never decides whether a plan fails."""
@@ -51,7 +54,10 @@ def read_model(name: str, revision: str, overrides: Mapping[str, Any]) -> Model:
         raise SettingsError(f"cannot read {path} as JSON: {error}") from None
     if not isinstance(config, dict) or not config:
         raise SettingsError(f"{path} must hold a JSON object that describes the model")
-    return _describe(name, _language_model(config) | _language_model(overrides), path, is_local)
+    language = _language_model(config) | _language_model(overrides)
+    quantization = language.get("quantization_config") or config.get("quantization_config")
+    model = _describe(name, language, path, is_local)
+    return replace(model, folder=dirname(path), config=language, quantization=quantization)
 
 
 def _from_hub(name: str, revision: str) -> str:

@@ -61,7 +61,7 @@ def _read(config: Config, section: str, wanted: Vocabulary | list[str]) -> Optio
 
 
 def _vllm(config: Config, section: str) -> Plan:
-    own = _read(config, f"{section}.vllm_cfg", [vllm.TP, vllm.PP, _EP, _ASYNC, "enforce_eager"])
+    own = _read(config, f"{section}.vllm_cfg", [vllm.TP, vllm.PP, _EP, _ASYNC, "enforce_eager", "precision"])
     tp, pp, ep = map(own.size, (vllm.TP, vllm.PP, _EP))
     dp = own.divide(_EP, vllm.TP) if ep > 1 else 1
     options = _extra_arguments(config, f"{section}.vllm_kwargs")
@@ -75,6 +75,8 @@ def _vllm(config: Config, section: str) -> Plan:
         options.set(vllm.EP, True, own.label(_EP))
     if own.switch("enforce_eager"):
         options.set("enforce_eager", True)
+    if precision := own.text("precision"):
+        options.set("quantization" if precision == "fp8" else "dtype", precision)
     if tp * pp * dp > 1:
         options.set("distributed_executor_backend", "ray" if tp * pp > 1 else "uni")
     options.set("enable_sleep_mode", True)

@@ -8,6 +8,7 @@ from modelexpress.identity.topology import shard_text
 from modelexpress.planning.layout import Plan, Rank
 from modelexpress.planning.model import Model, read_model
 from modelexpress.planning.options import Options, Vocabulary, divide, whole_number
+from modelexpress.planning.sizes import OPTIONS, Sizes
 from modelexpress.planning.sources import serve_options
 
 TP, PP, DP, EP = "tp_size", "pp_size", "dp_size", "ep_size"
@@ -32,7 +33,7 @@ VOCABULARY = Vocabulary(
     ],
     values=[
         *("moe_a2a_backend", _REDUNDANT, "init_expert_location", "cp_strategy"),
-        *("json_model_override_args", "revision", "model_path model", "config"),
+        *("json_model_override_args", "revision", "model_path model", "config", *OPTIONS),
     ],
     foreign={
         "enable_expert_parallel": "Use --ep-size.",
@@ -53,13 +54,18 @@ def from_command(words: Sequence[str]) -> Plan:
 def resolve(options: Options) -> Plan:
     notes = list(options.notes)
     options.set(TP, options.size(TP))
-    flags = options.as_flags(omit=["model_path", "config"], negatives=False)
+    flags = options.as_flags(omit=["model_path", "config", *OPTIONS], negatives=False)
     _apply_implied_sizes(options, notes)
     attn_tp, moe_tp = options.divide(TP, ATTN_DP, ATTN_CP), options.divide(TP, EP, MOE_DP)
     _check(options, attn_tp)
     tp, pp, copies, ep, attn_dp, attn_cp, moe_dp = map(options.size, (TP, PP, DP, EP, ATTN_DP, ATTN_CP, MOE_DP))
     model = _model(options, attn_tp)
     experts = _placement(options, model, notes)
+    weights = Sizes(model, options)
+    ways = _ways(options, model, attn_tp, moe_tp)
+    held_bytes = [
+        weights.held(layers, ways) for layers in weights.stages(pp, "SGLANG_PP_LAYER_PARTITION", spares_last=False)
+    ]
 
     # An axis is shown only where it says more than tp does.
     sizes = {"pp": pp, "tp": tp}
@@ -82,7 +88,9 @@ def resolve(options: Options) -> Plan:
         }
         shard = shard_text((axis, at[axis], size) for axis, size in sizes.items())
         held = experts[at["moe_ep"]] if experts else None
-        ranks.append(Rank(worker_rank=stage * tp + t, shard=shard, coordinates=at, experts=held))
+        ranks.append(
+            Rank(worker_rank=stage * tp + t, shard=shard, coordinates=at, experts=held, bytes=held_bytes[stage])
+        )
     return Plan(
         tp=tp,
         pp=pp,
@@ -92,9 +100,22 @@ def resolve(options: Options) -> Plan:
         engine="sglang",
         model=model.name,
         ranks=tuple(ranks),
+        bytes_basis=weights.basis,
         flags=flags,
         notes=tuple(notes),
     )
+
+
+def _ways(options: Options, model: Model, attn_tp: int, moe_tp: int) -> dict[str, float]:
+    """Among how many ranks each kind of tensor is divided."""
+    tp, slots = options.size(TP), model.experts + options.size(_REDUNDANT, 0, least=0)
+    return {
+        **dict.fromkeys(("attention", "embedding", "encoder"), attn_tp),
+        "head": attn_tp if options.switch("enable_dp_lm_head") else tp,
+        "mlp": options.size("moe_dense_tp_size", tp) if model.experts else tp,
+        "shared": 1 if options.text("moe_a2a_backend") in _SPAN_ALL_OF_TP else tp,
+        "experts": options.size(EP) * moe_tp * (model.experts / slots if model.experts else 1),
+    }
 
 
 def _apply_implied_sizes(options: Options, notes: list[str]) -> None:

@@ -1,6 +1,7 @@
 """vLLM's flags, and the shards that they give."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from modelexpress.identity.topology import Topology
 from modelexpress.planning.layout import Plan, Rank
 from modelexpress.planning.model import Model, read_model
 from modelexpress.planning.options import Options, Vocabulary, divide, whole_number
+from modelexpress.planning.sizes import OPTIONS, Sizes
 from modelexpress.planning.sources import serve_options
 
 TP, PP, DP = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
@@ -21,6 +23,7 @@ VOCABULARY = Vocabulary(
     values=[
         *("expert_placement_strategy", "all2all_backend", "eplb_config", "distributed_executor_backend"),
         *("data_parallel_size_local dpl", "hf_overrides", "hf_config_path", "revision", "model", "config"),
+        *("dtype", "quantization q"),
     ],
     foreign={
         "tp_size": "Use --tensor-parallel-size.",
@@ -65,6 +68,16 @@ def resolve(options: Options, *, dp_in_environment: bool = False) -> Plan:
     elif moe and topology.ep == 1 and tp * dp * pcp > 1:
         notes.append(f"Expert parallelism is off, so each rank holds 1/{tp * dp * pcp} of every expert.")
     experts_of = functools.cache(_placement(options, model, topology, notes))
+    sizes = Sizes(model, options)
+    stages = sizes.stages(pp, "VLLM_PP_LAYER_PARTITION", spares_last=True)
+    ways = dict.fromkeys(("attention", "mlp", "shared", "embedding", "head", "encoder"), tp)
+    if topology.ep > 1 and dp > 1:
+        del ways["shared"]  # vLLM then divides the tokens among the tp ranks, and gives each the whole shared expert.
+
+    @functools.cache
+    def bytes_of(stage: int, experts: int) -> int | None:
+        by_expert = model.experts / experts if experts else math.inf
+        return sizes.held(stages[stage], {**ways, "experts": by_expert if topology.ep > 1 else tp * dp * pcp})
 
     ranks = []
     for at in topology.positions():
@@ -74,6 +87,7 @@ def resolve(options: Options, *, dp_in_environment: bool = False) -> Plan:
             shard=topology.describe(at),
             coordinates={**at._asdict(), "ep": ep_rank},
             experts=experts_of(ep_rank) if model.experts else None,
+            bytes=bytes_of(at.pp, len(experts_of(ep_rank)) if model.experts else 0),
         )
         ranks.append(replace(rank, environment={"VLLM_DP_RANK": str(at.dp)}) if separate else rank)
     options.set(TP, tp)
@@ -86,7 +100,10 @@ def resolve(options: Options, *, dp_in_environment: bool = False) -> Plan:
         engine="vllm",
         model=model.name,
         ranks=tuple(ranks),
-        flags=options.as_flags(omit=["model", "config", *([DP] if dp_in_environment else [])], negatives=True),
+        bytes_basis=sizes.basis,
+        flags=options.as_flags(
+            omit=["model", "config", *OPTIONS, *([DP] if dp_in_environment else [])], negatives=True
+        ),
         environment={"VLLM_DP_SIZE": str(dp)} if separate else {},
         notes=tuple(notes),
     )

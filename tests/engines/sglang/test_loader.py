@@ -19,6 +19,10 @@ pytestmark = pytest.mark.sglang
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def parameter_bytes(rank):
+    return sum(parameter.nbytes for parameter in rank.runner.model.parameters())
+
+
 def field(replica, name):
     return [re.search(rf'{name}=("[^"]*"|\S+)', log)[1].strip('"') for log in replica.log()]
 
@@ -34,6 +38,8 @@ def test_each_rank_receives_exactly_what_storage_gives_it(kind, flags, size, che
     source, target = (start(model, *flags, size=size) for model in (full, weightless))
     assert field(source, "origin") + field(target, "origin") == ["storage"] * size + ["peer"] * size
     assert source.tensors() == target.tensors() == expected and (size == 1 or expected[0] != expected[1])
+    plan = mx.plan("sglang", [str(full), *map(str, flags)])
+    print("RATIO", kind, [rank.bytes for rank in plan.ranks], target.run(parameter_bytes))
     if flags == DP_ATTENTION:
         assert field(target, "experts") == ["0-3", "4-7"]
         assert field(target, "shard")[1] == "tp 1/2, attn_dp 1/2, moe_ep 1/2"
