@@ -1,5 +1,6 @@
 """What users install works away from the checkout."""
 
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -55,6 +56,8 @@ def test_the_registry_and_a_pull(build, tmp_path, start_registry, monkeypatch):
     run(UV, "venv", "--quiet", "--python", sysconfig.get_config_var("BINDIR") + "/python3", "env", cwd=tmp_path)
     run(UV, "pip", "install", "--quiet", "--python", python, build(tmp_path / "package"), cwd=tmp_path)
     assert "torch" not in run(UV, "pip", "freeze", "--quiet", "--python", python, cwd=tmp_path)
+    verify = subprocess.run([python.with_name("modelexpress"), "verify", "org/model"], capture_output=True, text=True)
+    assert verify.returncode == 1 and re.fullmatch(r"modelexpress: this needs vllm\..*\[vllm\].\n", verify.stderr)
     registry = start_registry(command=[python.with_name("modelexpress")], cwd=tmp_path)
 
     # Borrows torch and NIXL from the test environment, after the new one's own packages.

@@ -54,9 +54,8 @@ class Sizes:
             self._add(tensor, 4 if options.text("dtype") in ("float32", "float") else 2, to_fp8="fp8" in online)
 
     def _add(self, tensor: Tensor, element_bytes: int, *, to_fp8: bool) -> None:
-        if re.search(
-            r"\bmtp\b|rotary_emb", tensor.name
-        ):  # Only a draft loads `mtp`, and engines compute rotary tables.
+        # Only a draft loads `mtp`, and engines compute rotary tables.
+        if re.search(r"\bmtp\b|rotary_emb", tensor.name):
             return
         kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, tensor.name))
         layer = _LAYER.search(tensor.name) if kind != "encoder" else None

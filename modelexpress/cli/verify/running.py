@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
 from modelexpress.engines.api import ApiError, EngineApi
 from modelexpress.errors import SettingsError
-from modelexpress.settings import TOKEN_PATTERN
+from modelexpress.settings.values import TOKEN_PATTERN
 from modelexpress.text import plain
 
 _VLLM_PORT = 8000

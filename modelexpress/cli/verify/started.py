@@ -128,6 +128,6 @@ def _table(replicas: list[Ranks]) -> Table:
         for rank in sorted(ranks.values(), key=lambda rank: (rank.mx_source_id, rank.rank)):
             load = rank.summary
             origin = f"{load.origin} ({load.transport})" if load.transport else load.origin
-            sizes = size_text(load.bytes), rate_text(load.bytes, load.seconds)
+            sizes = size_text(load.bytes), rate_text(load.bytes, load.transfer_seconds)
             table.add_row(name, str(rank.rank), load.shard, load.experts or "-", origin, *sizes)
     return table
