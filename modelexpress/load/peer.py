@@ -11,6 +11,7 @@ from modelexpress.errors import IdentityError, LoadError, SettingsError, Weights
 from modelexpress.identity.source import SourceIdentity, is_index
 from modelexpress.load.calls import Calls
 from modelexpress.load.report import LoadReport
+from modelexpress.load.status import StartLimit
 from modelexpress.load.steps import Load
 from modelexpress.load.vote import Ballot
 from modelexpress.model.backup import Backup
@@ -123,7 +124,7 @@ class _InPlace:
     """A model that the caller has built. It is a replica of one rank."""
 
     is_leader = True
-    start_limit = ""
+    start_limit: StartLimit | None = None
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from modelexpress.errors import RegistryError
 from modelexpress.load.activity import usage
@@ -27,8 +27,15 @@ _FIRST_LOG_SECONDS, _LOG_SECONDS = 10, 30
 _FAREWELL_SECONDS = 0.5
 
 
+class StartLimit(NamedTuple):
+    """The time after which an engine ends its own start, however well the load is going."""
+
+    seconds: float
+    setting: str
+
+
 class Status:
-    def __init__(self, start_limit: str) -> None:
+    def __init__(self, start_limit: StartLimit | None) -> None:
         self._start_limit, self._started = start_limit, time.monotonic()
         self._state: LoadStatus.State.ValueType = LoadStatus.ENDED
         self._measure: Callable[[], LoadStatus] = LoadStatus
@@ -94,14 +101,26 @@ class Status:
         status.state, status.seconds = self._state, time.monotonic() - self._started
         return status
 
+    def _warn_of_start_limit(self, seconds: float) -> None:
+        """Once, at half time: the engine's clock started before ours, and runs on while it compiles."""
+        if (limit := self._start_limit) and seconds >= limit.seconds / 2:
+            self._start_limit = None
+            log.warning(
+                "this load has taken %.0f s, and the engine ends a start that takes %g s in all. "
+                "Raise %s above the time of two storage loads.",
+                seconds,
+                limit.seconds,
+                limit.setting,
+            )
+
     def _run(self) -> None:
         registry, delay, log_at, was_shown = self._worker.registry, _FIRST_REPORT_SECONDS, _FIRST_LOG_SECONDS, False
         while not self._ended.wait(delay) and not self._worker.is_closed:
             status, delay = self._current(), max(delay, 1)
             if status.seconds >= log_at:
                 log_at += _LOG_SECONDS
-                hint = f" {self._start_limit}" if status.state == status.WAITING and self._start_limit else ""
-                log.info("loading %s rank %d: %s.%s", status.mx_source_id, status.rank, progress_text(status), hint)
+                log.info("loading %s rank %d: %s.", status.mx_source_id, status.rank, progress_text(status))
+            self._warn_of_start_limit(status.seconds)
             with contextlib.suppress(RegistryError):
                 if answer := registry.call_swarm("ReportLoad", status):
                     delay, was_shown = min(max(answer.delay, 1), _LOG_SECONDS), True

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from modelexpress.errors import LoadError, ModelExpressError, NoSourceError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.model.weights import Weights
 from modelexpress.serve.worker import Worker
@@ -23,7 +24,7 @@ class Target(Voter, Protocol):
     """The model that a load fills."""
 
     is_leader: bool  # One rank of the replica speaks for it.
-    start_limit: str  # A sentence that names the engine's own limits on a start, which a long wait can run into.
+    start_limit: StartLimit | None
 
     @property
     def can_read_storage(self) -> bool: ...

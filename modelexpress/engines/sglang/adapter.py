@@ -20,6 +20,7 @@ from modelexpress.engines.sglang.identity import describe_shard, source_identity
 from modelexpress.engines.sglang.storage import Storage
 from modelexpress.errors import IdentityError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, vote
 from modelexpress.model.backup import Backup
 from modelexpress.model.contents import ModelContents
@@ -33,7 +34,7 @@ T = TypeVar("T")
 
 
 class SglangAdapter:
-    start_limit = "SGLang sets no limit on this wait, but a startup probe or a launcher may."
+    start_limit: StartLimit | None = None
 
     def __init__(self, load_config: Any, model: nn.Module, model_config: Any, device_config: Any) -> None:
         self.model = model

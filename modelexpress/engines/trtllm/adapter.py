@@ -21,6 +21,7 @@ from modelexpress.errors import LoadError
 from modelexpress.identity.checkpoint.files import holds_weights, list_files
 from modelexpress.identity.checkpoint.revision import model_name
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot
 from modelexpress.model.weights import Weights
 from modelexpress.serve.worker import Worker
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 
 class TrtllmAdapter:
-    start_limit = "TensorRT-LLM's MPI executor sets no limit on this wait, but a startup probe or a launcher may."
+    start_limit: StartLimit | None = None
 
     def __init__(self, request: Request, model: nn.Module) -> None:
         self._request, self._model, self._ranks = request, model, Ranks(request)

@@ -15,6 +15,8 @@ ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE
 FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
 # DFlash drafts derive these buffers at the end of their own `load_weights`, which a target never runs.
 BUILD_DRAFT_BUFFERS = PrivateName("vllm.model_executor.models.qwen3_dflash", "_build_fused_kv_buffers")
+# vLLM limits the time of a start only if it has several API servers.
+API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
 
 # We drop a peer's compiled graph if it holds another GPU's index.
 LOAD_COMPILED_GRAPH = PrivateName("vllm.compilation.decorators", "_try_load_aot_compiled_fn")

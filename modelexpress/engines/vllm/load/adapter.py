@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm import envs
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -21,6 +22,7 @@ from modelexpress.engines.vllm.load.undo import BuildMarks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.errors import ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.status import StartLimit
 from modelexpress.model.contents import ModelContents
 from modelexpress.model.discover import FirstLoad, discover, rediscover
 from modelexpress.model.scalars import Baseline
@@ -29,12 +31,6 @@ from modelexpress.serve.worker import Worker
 
 
 class VllmAdapter(Ranks):
-    start_limit = (
-        "With data parallelism or several API servers, vLLM ends a start after VLLM_ENGINE_READY_TIMEOUT_S (600 s by "
-        "default), so set that above the time of a storage load. Its ranks wait for each other for "
-        "--cpu-distributed-timeout-seconds (1800 s)."
-    )
-
     def __init__(self, config: Any, model_config: Any, prefix: str, storage: Storage) -> None:
         super().__init__(config, model_config)
         self._prefix, self._storage = prefix, storage
@@ -46,6 +42,7 @@ class VllmAdapter(Ranks):
         self._weights: Weights | None = None
         self._revision = ""
         self.can_read_storage = storage.has_weight_files()
+        self.start_limit = _start_limit(config)
 
     def identify(self) -> tuple[Worker, SourceIdentity, int]:
         self.worker = process.worker()
@@ -163,6 +160,13 @@ class VllmAdapter(Ranks):
 
     def describe(self) -> tuple[str, str]:
         return topology_of(self._config, self._model_config).describe(self.position()), experts_held(self._built)
+
+
+def _start_limit(config: Any) -> StartLimit | None:
+    """Only front ends in processes of their own count the time. A lone API server waits for as long as we take."""
+    if private.API_SERVERS.of(config.parallel_config) > 1 or envs.VLLM_USE_RUST_FRONTEND:
+        return StartLimit(envs.VLLM_ENGINE_READY_TIMEOUT_S, "VLLM_ENGINE_READY_TIMEOUT_S")
+    return None
 
 
 class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
