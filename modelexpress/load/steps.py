@@ -41,7 +41,9 @@ class Load:
         self._storage_started = time.monotonic()
         if isinstance(outcome := self._outcome, NeedsStorage):
             with self._aborting_on_error():
-                if (settings or StorageSettings()).require_peers:
+                # The ranks vote, so that none starts on storage and its collectives while another gives up.
+                is_required = (settings or StorageSettings()).require_peers
+                if target.vote(Ballot(Verdict.STOP if is_required else Verdict.GO)).verdict != Verdict.GO:
                     raise LoadError(
                         f"MX_REQUIRE_PEERS forbids reading storage, and {outcome.reason}", kind=outcome.kind
                     )

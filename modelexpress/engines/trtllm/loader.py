@@ -36,6 +36,7 @@ class MxModelLoader:
         p2p_enabled: bool,
         mx_server_url: str | None,
     ) -> None:
+        _show_our_log()
         StorageSettings().refuse_run("TensorRT-LLM")
         self.p2p_succeeded = False
         # It is in the id, so a source's is always the same.
@@ -55,7 +56,6 @@ class MxModelLoader:
         )
         self._unfinished: tuple[Load, TrtllmAdapter] | None = None
         self._at_cleanup: list[Callable[[], None]] = []
-        _show_our_log()
 
     def load_model(self, model: nn.Module) -> dict[str, Any]:
         """Fills `model` from peers and returns nothing, or returns the checkpoint for the engine to load."""

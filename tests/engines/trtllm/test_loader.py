@@ -275,3 +275,12 @@ def test_each_setting_changes_the_id_and_the_mount_point_does_not(replica, folde
     ids = list(map(source_id, lines()))
     assert ids[0] == ids[1] and len(set(ids)) == len(changes)
     assert "differs in extra_parameters.enable_lm_head_tp_in_adp" in lines()[2]
+
+
+def test_a_misspelt_setting_is_a_warning_though_the_engine_has_not_set_up_our_log(replica, monkeypatch, capsys):
+    ours = logging.getLogger("modelexpress")
+    monkeypatch.setattr(ours, "handlers", [])
+    monkeypatch.setattr(ours, "propagate", False)
+    monkeypatch.setenv("MX_REQUIRE_PEER", "1")
+    replica().load()
+    assert "[modelexpress] [W] MX_REQUIRE_PEER is not a setting" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from modelexpress.settings import Settings
 from tests.engines.trtllm import engine
-from tests.support.processes import Remote, finish_all
+from tests.support.processes import Remote, RemoteError, finish_all
 
 EXPERT_PARALLEL = {"tp_size": 2, "moe_ep_size": 2}
 
@@ -37,7 +37,8 @@ class Rank(logging.Handler):
         if record.getMessage().startswith("loaded:"):
             self.lines.append(record.getMessage())
 
-    def load(self, folder, url, transport="tcp", **options):
+    def load(self, folder, url, transport="tcp", require_peers=False, **options):
+        os.environ["MX_REQUIRE_PEERS"] = str(require_peers)
         os.environ["MX_TRANSPORT"], self.lines = transport, []
         self.loader = engine.ModelLoader(folder, url, rank=self.rank, **options)
         started = time.monotonic()
@@ -106,6 +107,18 @@ def test_a_rank_with_peers_off_still_votes(replicas, folder, url, odd_one, reaso
     outcomes = finish_all(replicas[1], 40)
     assert outputs(outcomes) == expected
     assert all(outcome.reads == 1 and reason in outcome.line for outcome in outcomes)
+
+
+@pytest.mark.parametrize("reason", ["failed its digest check", "qualified"])
+def test_with_peers_required_one_ranks_failure_fails_every_rank(replicas, folder, url, reason):
+    load(replicas[0], folder, url, **EXPERT_PARALLEL)
+    replicas[0][1].spoil()
+    for rank, process in enumerate(replicas[1]):
+        is_qualified = rank == 0 or reason != "qualified"
+        process.begin("load", folder, url, require_peers=True, qualified=is_qualified, **EXPERT_PARALLEL)
+    for process in replicas[1]:
+        with pytest.raises(RemoteError, match=f"MX_REQUIRE_PEERS forbids reading storage, and .*{reason}"):
+            process.finish(40)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])

@@ -16,6 +16,7 @@ from modelexpress.engines.vllm.hooks import WORKER_HOOKS
 from modelexpress.engines.vllm.identity import command
 from tests.engines.vllm.checkpoints import sealed_and_weightless
 from tests.engines.vllm.loading import Loading, listed
+from tests.support.processes import RemoteError
 
 pytestmark = pytest.mark.vllm
 
@@ -67,6 +68,38 @@ def break_the_pull():
     from modelexpress.pull.progress import PullProgress
 
     PullProgress.verify = lambda *args: 1 / 0
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"env": {"MX_SERVER_ADDRESS": ""}}, "MX_SERVER_ADDRESS is not set"),
+        ({"env": {"MX_TRANSFER_TIMEOUT": "-1"}}, "MX_TRANSFER_TIMEOUT='-1' is invalid"),
+        ({"env": {"MX_STORAGE_FORMAT": "tensorizer"}}, "we cannot tell what the tensorizer loader reads"),
+        ({"flags": ["--dtype=float32"]}, "no source has this id"),
+        ({"before": break_the_pull}, "unexpected ZeroDivisionError"),
+    ],
+)
+def test_with_peers_required_it_fails_instead(source, load, checkpoint, monkeypatch, options, reason):
+    monkeypatch.setenv("MX_REQUIRE_PEERS", "true")
+    with pytest.raises(RemoteError, match=f"MX_REQUIRE_PEERS forbids reading storage, and .*{reason}"):
+        load(checkpoint("dense"), **options)
+
+
+def test_one_rank_that_requires_peers_keeps_every_rank_from_storage(start, checkpoint, registry):
+    options = {"env_by_rank": {1: {"MX_REQUIRE_PEERS": "true"}}, "pipeline_parallel_size": 2}
+    for rank in start(checkpoint("dense"), kind=Loading, wait=False, **options).ranks:
+        with pytest.raises(RemoteError, match="MX_REQUIRE_PEERS forbids reading storage"):
+            rank.finish()
+
+
+def test_a_long_load_names_the_limit_only_where_vllm_has_one(load, checkpoint, registry, monkeypatch):
+    monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "1")
+    for seed, has_limit in enumerate([False, True], 1):
+        load(checkpoint("dense", seed), env={"MX_MAX_UPLOAD_RATE": "500kB/s"})
+        log = load(checkpoint("dense", seed), env={"VLLM_USE_RUST_FRONTEND": str(int(has_limit))}).log()
+        assert sum("Raise VLLM_ENGINE_READY_TIMEOUT_S" in line for line in log) == has_limit
+        assert "origin=peer" in log[-1]
 
 
 def live_models(rank):
