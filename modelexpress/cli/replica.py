@@ -23,11 +23,11 @@ class Replica(EngineApi):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{port}", api_key)
-        self._log = log
+        self.log = log
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
         command += ["--load-format", "modelexpress", "--host", "127.0.0.1", "--port", str(port)]
         with log.open("w") as output:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command,
                 env={**_LOOPBACK, **environment},
                 stdin=subprocess.DEVNULL,
@@ -38,13 +38,13 @@ class Replica(EngineApi):
 
     def wait_until_ready(self, timeout: float, tick: Callable[[], None]) -> None:
         deadline = time.monotonic() + timeout
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self.process.poll() is None and time.monotonic() < deadline:
             tick()
             with contextlib.suppress(ApiError):
                 super().request("/health", timeout=5)
                 return
             time.sleep(0.5)
-        ended = self._process.returncode is not None
+        ended = self.process.returncode is not None
         raise self._failure(f"vllm serve {'exited' if ended else f'was not ready after {timeout:g} s'}")
 
     def request(self, route: str, body: object = None, headers: Mapping[str, str] = {}, timeout: float = 0) -> Any:
@@ -54,14 +54,14 @@ class Replica(EngineApi):
             raise self._failure(str(error)) from None
 
     def _failure(self, what: str) -> ModelExpressError:
-        lines = self._log.read_text(errors="replace").splitlines()
+        lines = self.log.read_text(errors="replace").splitlines()
         causes = [line for line in lines if "Error: " in line][:3] or lines[-10:]
-        return ModelExpressError("\n".join([f"{what}. Its log is {self._log}", *causes]))
+        return ModelExpressError("\n".join([f"{what}. Its log is {self.log}", *causes]))
 
     def close(self) -> None:
-        self._process.terminate()
+        self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_SECONDS)
+            self.process.wait(_STOP_SECONDS)
         with contextlib.suppress(ProcessLookupError):  # Any worker that outlived the server.
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()

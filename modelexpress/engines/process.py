@@ -70,6 +70,13 @@ class EngineProcess:
             self.drop(share)
         self._asleep, self.version = False, None
 
+    def shut_down(self) -> None:
+        """Lets the present readers finish first. The process may go on to start another engine."""
+        for worker in self._workers.values():
+            worker.drop_once_read(worker.settings.drain_timeout)
+        self.drop_all()
+        self.caches.close()
+
     def withdraw(self) -> None:
         for share in self._shares:
             share.withdraw()

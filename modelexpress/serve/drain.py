@@ -12,7 +12,8 @@ import signal
 import socket
 import struct
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,33 +66,39 @@ class DrainListener:
 
 def drain_workers(timeout: float, pid: int | None = None) -> list[Drained]:
     """Drains the workers of this pod, or only those in the process `pid` and its descendants, all at once."""
-    return _drain_all(timeout, None if pid is None else family(pid))
+    return drain_processes(timeout, None if pid is None else family(pid))
 
 
-def _drain_all(timeout: float, pids: list[int] | None) -> list[Drained]:
+def drain_processes(timeout: float, pids: Collection[int] | None) -> list[Drained]:
+    """It starts no thread, since Python may allow none in a process that is exiting."""
     listed = re.findall(rf"@({_prefix()}(\d+)/\w+)$", Path("/proc/net/unix").read_text(errors="replace"), re.MULTILINE)
     workers = {name: int(pid) for name, pid in listed if pids is None or int(pid) in pids}
-    jobs = [DaemonExecutor().submit(_drain_one, name, pid, timeout) for name, pid in workers.items()]
-    return [drained for job in jobs if (drained := job.result())]
+    deadline, asked = time.monotonic() + timeout + _WITHDRAWAL_SECONDS, []
+    with contextlib.ExitStack() as stack:
+        for name, pid in workers.items():
+            # A worker may have gone, while a child that it forked still holds its socket open.
+            with contextlib.suppress(FileNotFoundError, ConnectionError, BlockingIOError):
+                if os.geteuid() in (0, Path(f"/proc/{pid}").stat().st_uid):
+                    worker = stack.enter_context(socket.socket(socket.AF_UNIX))
+                    worker.setblocking(False)
+                    worker.connect(f"\0{name}")
+                    worker.send(_REQUEST.pack(timeout))
+                    asked.append((pid, worker))
+        return [Drained(pid, _await_answer(worker, deadline, timeout)) for pid, worker in asked]
 
 
-def _drain_one(name: str, pid: int, timeout: float) -> Drained | None:
-    """Returns None if the worker has gone. A child that it forked may still hold its socket open."""
-    with socket.socket(socket.AF_UNIX) as worker:
-        worker.settimeout(timeout + _WITHDRAWAL_SECONDS)
-        try:
-            if Path(f"/proc/{pid}").stat().st_uid != os.geteuid() != 0:
-                return None  # It is another user's.
-            worker.connect(f"\0{name}")
-            worker.send(_REQUEST.pack(timeout))
-            answer = worker.recv(_ANSWER.size)
-        except (FileNotFoundError, ConnectionError):
-            return None
-        except TimeoutError:
-            return Drained(pid, "it does not answer")
+def _await_answer(worker: socket.socket, deadline: float, timeout: float) -> str:
+    """Returns the problem, if there is one. A worker that exits meanwhile has none."""
+    worker.settimeout(max(deadline - time.monotonic(), 0.01))
+    try:
+        answer = worker.recv(_ANSWER.size)
+    except ConnectionError:
+        return ""
+    except TimeoutError:
+        return "it does not answer"
     if not answer or _ANSWER.unpack(answer)[0]:
-        return Drained(pid, "")
-    return Drained(pid, f"it cut off readers that needed more than {timeout:g} s. Raise MX_DRAIN_TIMEOUT.")
+        return ""
+    return f"it cut off readers that needed more than {timeout:g} s. Raise MX_DRAIN_TIMEOUT."
 
 
 def drain_on_sigterm(timeout: float) -> None:
@@ -99,7 +106,7 @@ def drain_on_sigterm(timeout: float) -> None:
 
     def drain_and_end(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
-        _drain_all(timeout, [os.getpid()])
+        drain_processes(timeout, [os.getpid()])
         signal.raise_signal(number)
 
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

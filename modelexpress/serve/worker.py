@@ -86,9 +86,13 @@ class Worker:
 
     def drain(self, timeout: float) -> bool:
         """Stops sharing for good, once the present readers have finished. Returns False if that took too long."""
-        deadline = time.monotonic() + timeout
         with self._lock:
             self.is_leaving = True
+        return self.drop_once_read(timeout)
+
+    def drop_once_read(self, timeout: float) -> bool:
+        """Ends the present shares as `drain` does, and leaves the worker free to offer others."""
+        deadline = time.monotonic() + timeout
         being_read = [leases for share in self.shares if (leases := share.stop_admitting()) and leases.is_being_read]
         if being_read:
             log.info("stopping: taking no new readers, and giving the present ones %g s to finish", timeout)

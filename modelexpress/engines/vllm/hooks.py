@@ -38,11 +38,6 @@ def _before_update(arguments: Arguments) -> None:
     process.withdraw()
 
 
-def _shut_down(arguments: Arguments) -> None:
-    process.drop_all()
-    process.caches.close()
-
-
 WORKER_HOOKS: Hooks = {
     "sleep": (lambda arguments: process.sleep(), None),
     "wake_up": (None, lambda arguments: process.wake_up(arguments["tags"])),
@@ -55,7 +50,7 @@ WORKER_HOOKS: Hooks = {
     "checkpoint_prepare": (withdraw, None),
     "checkpoint_restore": (None, check("a process checkpoint")),
     "compile_or_warm_up_model": (None, after_warm_up),
-    "shutdown": (_shut_down, None),
+    "shutdown": (lambda arguments: process.shut_down(), None),
 }
 
 

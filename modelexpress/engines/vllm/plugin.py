@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 
+from modelexpress.engines.leaving import drain_ranks
 from modelexpress.engines.logs import apply_log_level
+from modelexpress.engines.patching import Arguments, install
 from modelexpress.settings import environment
 from modelexpress.settings.fields import VARIABLES, log_ignored
 from modelexpress.settings.names import OLDER_NAMES
@@ -20,16 +22,36 @@ def register() -> None:
         register_model_loader("mx")(ModelExpressModelLoader)
     log_ignored(logging.getLogger("vllm.modelexpress"))  # Here, since Ray passes no misspelt name on to a worker.
     _pass_settings_through_ray()
-    # Only a worker with a registry can be refitted.
+    # Only a worker with a registry can have readers or be refitted.
     if environment.variables().keys() & {"MX_RUN", "MX_SERVER_ADDRESS", OLDER_NAMES["server_address"]}:
+        _drain_before_shutdown()
         _keep_version_label()
+
+
+def _drain_before_shutdown() -> None:
+    """By default vLLM kills its engines right after it has signalled them, and their workers 5 s after."""
+    with contextlib.suppress(ImportError):  # An older release, as above.
+        from vllm.v1.engine.utils import CoreEngineProcManager
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+        install(CoreEngineProcManager, {"shutdown": (_drain_engines, None)})
+        install(MultiprocExecutor, {"shutdown": (_drain_workers, None)})
+
+
+def _drain_engines(arguments: Arguments) -> None:
+    drain_ranks(lambda: [engine.pid for engine in arguments["self"].processes if engine.is_alive()])
+
+
+def _drain_workers(arguments: Arguments) -> None:
+    """An executor whose start has failed has no `workers`."""
+    workers = vars(arguments["self"]).get("workers", ())
+    drain_ranks(lambda: [worker.proc.pid for worker in workers if worker.proc.is_alive()])
 
 
 def _keep_version_label() -> None:
     from vllm.v1.engine.core import EngineCore
 
     if hasattr(EngineCore, "set_weight_version"):
-        from modelexpress.engines.patching import install
         from modelexpress.engines.vllm.refit.version_label import ENGINE_HOOKS
 
         install(EngineCore, ENGINE_HOOKS)
