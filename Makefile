@@ -34,12 +34,13 @@ test-vllm: setup .build/official/.ready .build/tools/.ready
 	.build/official/bin/pytest tests/engines/vllm -m "not generates and not sweep"
 
 test-sglang: .build/sglang/.ready
-	.build/sglang/bin/pytest tests/engines/sglang
+	.build/sglang/bin/pytest tests/engines/sglang -m "not sweep"
 
 # SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
 test-all: test test-vllm test-sglang
 	.venv/bin/pytest tests/engines/vllm -m sweep
-	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang \
+	.build/sglang/bin/pytest tests/engines/sglang -m sweep
+	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
 		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
 
 lint: setup .build/protoc/.ready

@@ -1,4 +1,4 @@
-"""Loads SGLang replicas. SGLang imports `loader.py`.
+"""Loads SGLang replicas. SGLang imports `plugin.py` and `loader.py`.
 
 It may use SGLang, and is the only code that does.
 """

@@ -11,9 +11,9 @@ os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_NCCL_SO_PATH="/none", SGLAN
 def start(stack):
     from tests.engines.sglang.ranks import PEERS, Replica
 
-    def start(model, *flags, size=1, peers=True, **options):
+    def start(model, *flags, size=1, peers=True, wait=True, **options):
         replica = Replica(model, [*(PEERS if peers else []), *flags], size, **options)
         stack.callback(replica.kill)
-        return replica.wait()
+        return replica.wait() if wait else replica
 
     return start

@@ -52,15 +52,15 @@ class Server:
         arguments = list(map(str, ["--model-path", model, *SMALL, "--disable-radix-cache", *local, *flags]))
         log.touch()
         environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": "0|0", **(env or {})}
-        self._process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork))
-        self._process.start()
+        self.process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork))
+        self.process.start()
 
     def wait(self):
         wait_until(
-            lambda: all(sign in self.log for sign in ("fired up", "Uvicorn running")) or not self._process.is_alive(),
+            lambda: all(sign in self.log for sign in ("fired up", "Uvicorn running")) or not self.process.is_alive(),
             300,
         )
-        if not self._process.is_alive():
+        if not self.process.is_alive():
             raise RuntimeError(self.log[-4000:])
         return self
 
@@ -85,6 +85,6 @@ class Server:
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()

@@ -13,6 +13,7 @@ import modelexpress as mx
 from modelexpress.engines.process import process
 from tests.engines.sglang.ranks import DP_ATTENTION, attention_dp
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
+from tests.support.processes import RemoteError
 
 pytestmark = pytest.mark.sglang
 
@@ -39,7 +40,10 @@ def test_each_rank_receives_exactly_what_storage_gives_it(kind, flags, size, che
     assert field(source, "origin") + field(target, "origin") == ["storage"] * size + ["peer"] * size
     assert source.tensors() == target.tensors() == expected and (size == 1 or expected[0] != expected[1])
     plan = mx.plan("sglang", [str(full), *map(str, flags)])
-    print("RATIO", kind, [rank.bytes for rank in plan.ranks], target.run(parameter_bytes))
+    held = target.run(parameter_bytes)
+    # SGLang's Qwen3-MoE builds its head on every stage, and the plan counts it on the last.
+    held[0] -= 256 * 256 * 2 if plan.pp > 1 else 0
+    assert [rank.bytes for rank in plan.ranks] == pytest.approx(held, rel=0.0005)
     if flags == DP_ATTENTION:
         assert field(target, "experts") == ["0-3", "4-7"]
         assert field(target, "shard")[1] == "tp 1/2, attn_dp 1/2, moe_ep 1/2"
@@ -141,6 +145,11 @@ def test_plan_agrees_with_real_ranks(flags, size, checkpoint, registry, start):
 def test_with_peers_off_it_reads_storage_and_says_why(flags, env, reason, checkpoint, registry, start):
     replica = start(checkpoint("dense"), *flags, env=env)
     assert field(replica, "origin") == ["storage"] and re.search(reason, replica.log()[0])
+
+
+def test_with_peers_required_it_fails_instead(checkpoint, start):
+    with pytest.raises(RemoteError, match="MX_REQUIRE_PEERS forbids reading storage, and MX_SERVER_ADDRESS is not set"):
+        start(checkpoint("dense"), env={"MX_REQUIRE_PEERS": "1"})
 
 
 def test_a_hub_target_downloads_no_weight_file(registry, start, tmp_path):

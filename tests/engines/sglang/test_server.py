@@ -8,9 +8,10 @@ import pytest
 
 import modelexpress as mx
 from modelexpress import p2p_pb2
+from tests.engines.leaving import READER, stop_in_mid_pull
 from tests.engines.sglang.ranks import DP_ATTENTION, PEERS
 from tests.engines.sglang.server import Server
-from tests.engines.vllm.checkpoints import sealed_and_weightless
+from tests.engines.vllm.checkpoints import make, sealed_and_weightless
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.sglang
@@ -93,3 +94,26 @@ def test_a_server_shares_its_caches_once_it_has_warmed_up(checkpoint, registry, 
     wait_until(lambda: source.log.count("caches shared") == 2)
     assert host("target")[1] == entries
     assert host("other", "--torch-compile-max-bs", 3)[1] == entries[:1]
+
+
+@pytest.mark.parametrize(
+    ("tp", "is_idle"),
+    [(1, False), pytest.param(2, False, marks=pytest.mark.sweep), pytest.param(1, True, marks=pytest.mark.sweep)],
+)
+def test_sigterm_unlists_a_server_and_lets_its_reader_finish(tp, is_idle, registry, serve, start, tmp_path):
+    """The pull takes 25 s, and SGLang itself kills its ranks within 20 s. Its own handler comes with a request."""
+    model = make("moe", tmp_path / "moe", moe_intermediate_size=768)
+    settings = {"MX_MAX_UPLOAD_RATE": str(800_000 // tp), "MX_DRAIN_TIMEOUT": "120", "MX_DRAIN_TIMOUT": "1"}
+    source = serve(model, *PEERS, "--tp-size", tp, env=settings)
+    if not is_idle:
+        source.answers()
+    reader = start(model, "--tp-size", tp, size=tp, env=READER, wait=False)
+    stop_in_mid_pull(reader, source.process.terminate)
+    source.process.join(60)
+    assert not source.process.is_alive() and "readers did not finish" not in source.log
+    assert "MX_DRAIN_TIMOUT is not a setting" in source.log and "Failed to apply hooks" not in source.log
+
+
+def test_peers_cannot_be_required_of_a_server_that_would_not_call_our_loader(checkpoint, serve):
+    with pytest.raises(RuntimeError, match=r"MX_REQUIRE_PEERS forbids reading storage.*load format is auto"):
+        serve(checkpoint("dense"), *PEERS, "--load-format", "auto", env=READER)

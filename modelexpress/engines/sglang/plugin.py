@@ -1,0 +1,49 @@
+"""What SGLang runs in each of its processes. It does nothing in a server that does not name our backend."""
+
+import logging
+import os
+import threading
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from modelexpress.engines.leaving import drain_ranks
+from modelexpress.errors import SettingsError
+from modelexpress.settings import StorageSettings
+
+log = logging.getLogger(__name__)
+
+
+def register() -> None:
+    HookRegistry.register("sglang.srt.server_args.ServerArgs.resolve_once", _after_resolving, HookType.AFTER)
+
+
+def _after_resolving(result: None, server_args: Any) -> None:
+    """A hook imports its target, and SGLang's managers must not be imported before its settings are resolved."""
+    if server_args.remote_instance_weight_loader_backend != "modelexpress":
+        return
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    if (load_format := resolving_view(server_args).load_format) != "remote_instance":
+        problem = (
+            f"SGLang's load format is {load_format}, so it will not load from peers. "
+            "Give --load-format remote_instance, and put an object store's URI in MX_MODEL_URI, not in --model-path."
+        )
+        if StorageSettings().require_peers:
+            raise SettingsError(f"MX_REQUIRE_PEERS forbids reading storage, and {problem}")
+        log.warning("%s", problem)
+        return
+    # SGLang applies the hooks of one target only once.
+    on_sigterm = "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler"
+    HookRegistry.register(on_sigterm, _begin_draining, HookType.BEFORE)
+    HookRegistry.register("sglang.srt.utils.kill_process_tree", _drain_before_killing, HookType.BEFORE)
+    HookRegistry.apply_hooks()
+
+
+def _begin_draining(*args: object, **kwargs: object) -> None:
+    """In a thread, since the server's requests finish meanwhile."""
+    threading.Thread(target=drain_ranks, args=[lambda: [os.getpid()]], name="mx-drain", daemon=True).start()
+
+
+def _drain_before_killing(parent_pid: int | None, *args: object, **kwargs: object) -> None:
+    drain_ranks(lambda: [parent_pid or os.getpid()])
