@@ -19,6 +19,7 @@ from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.pull.find import Finder
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import for_commands
+from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
 from modelexpress.wire.swarm_pb2 import SyncRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
@@ -108,7 +109,7 @@ def under_load(store, count, arrival, seconds):
         time.sleep(arrival + INTERVAL)
         settings = mx.Settings(server_address=registry.address)
         connection = stack.enter_context(contextlib.closing(for_commands(settings)))
-        finder, lookups, stale = Finder(connection, IDENTITY, 0, settings), [], set()
+        finder, lookups, stale = Finder(connection, IDENTITY, 0, Trust(settings)), [], set()
         started, cpu = time.monotonic(), cpu_seconds(registry.process.pid)
         while (now := time.monotonic()) < started + seconds:
             found = finder.listed()

@@ -69,6 +69,10 @@ class ConnectionLostError(SourceError):
     """The connection to a source broke. A new one may hold."""
 
 
+class UnprovenError(ConnectionLostError):
+    """While the registry is silent, we cannot tell whether to trust a source. That is no fault of the source."""
+
+
 class BusyError(SourceError):
     """A source has all the readers that it takes, and they are reading."""
 

@@ -1,6 +1,5 @@
 """Keeps a process that has no credential on its own host."""
 
-import functools
 import ipaddress
 import logging
 import socket
@@ -28,13 +27,8 @@ def host_to_serve_on(wanted: str, settings: Settings) -> str:
         return wanted
     if is_loopback(wanted):  # As an address, since a reader with no token trusts no name.
         return str(socket.getaddrinfo(wanted, 0)[0][4][0])
-    _warn_once(wanted)
+    log.warning("with no token, this worker serves and pulls only on its own host, not as %s. %s", wanted, HOW_TO_OPEN)
     return "127.0.0.1"
-
-
-@functools.cache
-def _warn_once(host: str) -> None:
-    log.warning("with no token, this worker serves and pulls only on its own host, not as %s. %s", host, HOW_TO_OPEN)
 
 
 def is_loopback(host: str) -> bool:

@@ -61,8 +61,8 @@ def _candidates(identity: SourceIdentity, slot: str, worker: Worker) -> list[p2p
 
 def _pull(identity: SourceIdentity, worker_id: str, worker: Worker, deadline: float) -> memoryview:
     # A network that is trusted with weights is not thereby trusted with code.
-    settings = worker.settings.model_copy(update={"trusted_network": False})
-    source = reach(worker.registry, identity, 0, worker_id, settings)
+    trust = worker.trust.with_settings(trusted_network=False)
+    source = reach(worker.registry, identity, 0, worker_id, trust)
     size = source.description.hints.get(SIZE_HINT, "")
     if not (size.isascii() and size.isdigit() and len(size) < 20 and int(size)):
         raise SourceError("it does not say how large its archive is")
@@ -70,8 +70,8 @@ def _pull(identity: SourceIdentity, worker_id: str, worker: Worker, deadline: fl
     archive, failures = empty(int(size)), dict[str, str]()
     source.check_layout(archive)
     shard = Shard(identity, 0, archive, source.manifest, {SIZE_HINT: size})
-    settings = settings.model_copy(update={"transfer_timeout": deadline - time.monotonic()})
-    complete, relay = Pull(shard, [source], {}, failures, worker, settings).run()
+    trust = trust.with_settings(transfer_timeout=deadline - time.monotonic())
+    complete, relay = Pull(shard, [source], {}, failures, worker, trust).run()
     if relay:
         relay.withdraw()
     if not complete:

@@ -15,7 +15,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.access import hosts, tls, tokens
 from modelexpress.errors import ModelExpressError, RegistryError, TokenError
 from modelexpress.registry.client.connection import Connection
-from modelexpress.registry.client.trust import demands_token
+from modelexpress.registry.client.trust import Trust
 from modelexpress.settings import Address, Settings
 from modelexpress.settings.fields import take_ignored
 from modelexpress.text import size_text, table
@@ -96,7 +96,7 @@ def _peer(registry: Connection, settings: Settings) -> Check:
         return Check("peer", "warn", 'not tried, since this is no worker\'s environment: pip install ".[nixl]"')
     from modelexpress.cli.reach import try_sources
 
-    if not (tried := try_sources(registry, settings)):
+    if not (tried := try_sources(registry, Trust(settings))):
         return Check("peer", "warn", "none is listed yet. Run this again once a replica has started.")
     if not (failures := [f"{address}: {why}" for address, why in tried.items() if why]):
         return Check("peer", "ok", f"read from {', '.join(tried)}")
@@ -112,7 +112,7 @@ def _token(settings: Settings) -> Check:
         if settings.tls_mutual:
             return Check("token", "ok", "none; callers show a certificate instead")
         return Check("token", "warn", "none, and MX_TRUSTED_NETWORK lets anyone who can connect read the weights")
-    if demands_token(settings):
+    if Trust(settings).registry_demands_token():
         return Check("token", "ok", "accepted, and required")
     effect = "" if settings.trusted_network or settings.tls_dir else ", so nothing is pulled from other hosts"
     return Check("token", "warn", f"set here, but the registry also answers callers without one{effect}")

@@ -5,7 +5,7 @@ from modelexpress.errors import SourceError
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.refit.names import TRAINER_PREFIX
 from modelexpress.registry.client.connection import Connection
-from modelexpress.settings import Settings
+from modelexpress.registry.client.trust import Trust
 from modelexpress.threads import on_each
 from modelexpress.transport.nixl.reach import host_label
 from modelexpress.transport.tcp.link import read_first_byte
@@ -13,7 +13,7 @@ from modelexpress.transport.tcp.link import read_first_byte
 _LISTED, _TRIED = 256, 3
 
 
-def try_sources(registry: Connection, settings: Settings) -> dict[str, str]:
+def try_sources(registry: Connection, trust: Trust) -> dict[str, str]:
     """What went wrong with each of a few sources, by its address, or nothing. Those on other hosts come first."""
     listing = registry.call("ListSources", pb.ListSourcesRequest(status_filter=pb.SOURCE_STATUS_READY, limit=_LISTED))
     by_host = {
@@ -23,11 +23,11 @@ def try_sources(registry: Connection, settings: Settings) -> dict[str, str]:
 
     def try_one(ref: pb.SourceInstanceRef) -> tuple[str, str]:
         request = pb.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
-        client = PeerClient(ref.worker_id, registry.call("GetMetadata", request).worker.worker_grpc_endpoint, settings)
+        client = PeerClient(ref.worker_id, registry.call("GetMetadata", request).worker.worker_grpc_endpoint, trust)
         try:
             with client.lease() as lease:
                 if lease.grant.HasField("tcp"):
-                    read_first_byte(client.address.host, lease.grant.tcp, settings)
+                    read_first_byte(client.address.host, lease.grant.tcp, trust.settings)
         except SourceError as error:
             return client.endpoint, str(error)
         return client.endpoint, ""

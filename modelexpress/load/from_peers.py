@@ -45,7 +45,7 @@ class _Attempt:
     def __init__(self, target: Target, wanted: Wanted, status: Status, nbytes: int) -> None:
         self._target, self._wanted, self._agree = target, wanted, Agreement(target)
         self._status, worker, name = status, wanted.worker, new_name()
-        self._finder = Finder(worker.registry, wanted.identity, wanted.rank, worker.settings)
+        self._finder = Finder(worker.registry, wanted.identity, wanted.rank, worker.trust)
         own_name = owner_name(worker, name)
         request = ClaimRequest(
             mx_source_id=wanted.identity.mx_source_id,

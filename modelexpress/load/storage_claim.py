@@ -11,12 +11,12 @@ from modelexpress.load.status import Status
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.serve.worker import Worker
 from modelexpress.swarm.claim import RENEW_SECONDS
-from modelexpress.swarm.timing import claim_delay, registry_patience, search_delay
+from modelexpress.swarm.timing import back_off, claim_delay, registry_patience, search_delay
 from modelexpress.swarm.waiter import Next, Waiter
 from modelexpress.wire.swarm_pb2 import ClaimRequest, ClaimResponse
 
-# A registry that is slow to answer is busy, and waiters leave it this many times as long between their questions.
-_BACK_OFF = 5
+# A waiter has time, and its short calls would never get through the queue of a registry that is only busy.
+_LONGEST_CALL_SECONDS = 10
 
 
 def owner_name(worker: Worker, name: str) -> str:
@@ -34,7 +34,9 @@ class StorageClaim:
         self._worker, self._registry, self._settings = worker, worker.registry, worker.settings
         self._request, self._is_leader, self._status = request, is_leader, status
         limit = math.inf if self._settings.wait_timeout is None else self._settings.wait_timeout
-        self._waiter = Waiter(request, self._call, self._is_at_work, time.monotonic, patience=0, limit=limit)
+        self._waiter = Waiter(
+            request, self._ask_while_waiting, self._is_at_work, time.monotonic, patience=0, limit=limit
+        )
         self._created = time.monotonic()
         self._renewal = contextlib.ExitStack()
 
@@ -49,11 +51,14 @@ class StorageClaim:
             waiter.patience = self._settings.registry_timeout or usual
             # An outage that began before this load counts, so a model and its draft wait for it only once.
             waiter.heard_at = max(waiter.heard_at, registry.silent_since if registry.is_down else time.monotonic())
+            former_holder = self._request.waiting_for
             asked_at, step, now = time.monotonic(), waiter.step(), time.monotonic()
             holder, waited = self._request.waiting_for, now - self._created
+            if holder and holder != former_holder:
+                self._client(holder).check_trust_early()
             if step in (Next.WAIT, Next.SEARCH):
                 self._status.waiting(holder)
-                pause = max(claim_delay(waited), min(_BACK_OFF * (now - asked_at), 1))
+                pause = max(claim_delay(waited), 0 if registry.is_down else back_off(now - asked_at))
                 time.sleep(pause if step == Next.WAIT else min(pause, 0.25))
             if step != Next.WAIT or now - started > search_delay(waited):
                 return f"{step.value} {waiter.gave_up:d} {holder}"
@@ -67,7 +72,10 @@ class StorageClaim:
         return Next(step), gave_up == "1" or step == Next.OVERDUE
 
     def _is_at_work(self, holder: str) -> bool:
-        return PeerClient(holder, holder.rpartition("@")[2], self._settings).is_at_work()
+        return self._client(holder).is_at_work()
+
+    def _client(self, holder: str) -> PeerClient:
+        return PeerClient(holder, holder.rpartition("@")[2], self._worker.trust)
 
     def start_renewing(self) -> None:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""
@@ -105,6 +113,11 @@ class StorageClaim:
             with contextlib.suppress(RegistryError):
                 self._call(request)
 
-    def _call(self, request: ClaimRequest) -> ClaimResponse:
-        answer: ClaimResponse = self._registry.call_swarm("Claim", request) or ClaimResponse()
+    def _ask_while_waiting(self, request: ClaimRequest) -> ClaimResponse:
+        left = self._waiter.heard_at + self._waiter.patience - time.monotonic()
+        is_patient = self._registry.is_down and left > self._registry.patience
+        return self._call(request, min(left, _LONGEST_CALL_SECONDS) if is_patient else None)
+
+    def _call(self, request: ClaimRequest, timeout: float | None = None) -> ClaimResponse:
+        answer: ClaimResponse = self._registry.call_swarm("Claim", request, timeout) or ClaimResponse()
         return answer

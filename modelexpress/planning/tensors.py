@@ -42,7 +42,7 @@ def _header(path: Path) -> Iterator[Tensor]:
 
 def stated(config: Mapping[str, Any], *keys: str, default: int | None = None) -> int:
     """The first of these sizes that the config states. With none and no default, raises KeyError."""
-    found = next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), default)
+    found = next((config[key] for key in keys if re.fullmatch(r"[1-9][0-9]{0,8}", str(config.get(key)))), default)
     if found is None:
         raise KeyError(keys[0])
     return int(found)

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from modelexpress import p2p_pb2 as pb
-from modelexpress.errors import NoSourceError, SourceError
+from modelexpress.errors import NoSourceError, OutageError, SourceError, UnprovenError
 from modelexpress.identity.checkpoint.revision import advice
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.store import PieceStore
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.threads import DaemonExecutor
@@ -28,12 +29,12 @@ _GIVE_UP_SECONDS = 3
 class Finder:
     """Remembers the sources that have failed this load, and why."""
 
-    def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, settings: Settings) -> None:
+    def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, trust: Trust) -> None:
         self.failures: dict[str, str] = {}
         self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
         self._storage_loads: set[str] = set()  # The listed workers that read storage.
         self._endpoints: dict[str, str] = {}
-        self._registry, self._identity, self._rank, self._settings = registry, identity, rank, settings
+        self._registry, self._identity, self._rank, self._trust = registry, identity, rank, trust
 
     def find(self) -> list[Source]:
         """The sources that were heard from last nearly always do, so the whole list is a second resort."""
@@ -93,16 +94,17 @@ class Finder:
         random.Random().shuffle(refs)
         seen: Counter[str] = Counter()
         places = {}
-        for ref in living_first(refs, self._settings):
+        for ref in living_first(refs, self._trust.settings):
             seen[manifest := ref.topology.get(labels.MANIFEST, "")] += 1
             places[ref.worker_id] = seen[manifest]
         return sorted(places, key=places.__getitem__)
 
     def _ask(self, worker_ids: list[str]) -> list[Source]:
-        ask = functools.partial(reach, self._registry, self._identity, self._rank, settings=self._settings)
+        ask = functools.partial(reach, self._registry, self._identity, self._rank, trust=self._trust)
         asked = {DaemonExecutor().submit(ask, name, endpoint=self._endpoints[name]): name for name in worker_ids}
         sources: list[Source] = []
         deadline: float | None = None
+        outage = ""
         while asked:
             done, _ = wait(asked, None if deadline is None else max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
             if not done:
@@ -112,8 +114,12 @@ class Finder:
                 try:
                     sources.append(future.result())
                     deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
+                except UnprovenError as error:
+                    outage = f"source {worker_id}: {error}"
                 except SourceError as error:
                     self.failures[worker_id] = str(error)
+        if outage and not sources:
+            raise OutageError(outage)
         return sources
 
 
@@ -124,12 +130,12 @@ def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> li
 
 
 def reach(
-    registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, settings: Settings, endpoint: str = ""
+    registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, trust: Trust, endpoint: str = ""
 ) -> Source:
     if not endpoint:
         request = pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
         endpoint = registry.call("GetMetadata", request).worker.worker_grpc_endpoint
-    source = Source(worker_id, endpoint, settings)
+    source = Source(worker_id, endpoint, trust)
     # The registry is only a directory: the source's own word decides.
     source.check_identity(identity, rank)
     return source

@@ -10,16 +10,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
-from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError
+from modelexpress.errors import BusyError, LoadError, ModelExpressError, RegistryError, SourceError, UnprovenError
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.pull.progress import PullProgress, Receipts
 from modelexpress.pull.upstream import Upstream
+from modelexpress.registry.client.trust import Trust
 from modelexpress.serve import metrics
 from modelexpress.serve.share import Shard, Share
 from modelexpress.serve.worker import Worker
-from modelexpress.settings import Settings
 from modelexpress.swarm.members import MOST_UPSTREAMS
-from modelexpress.swarm.timing import sync_delay
+from modelexpress.swarm.timing import back_off, sync_delay
 from modelexpress.text import plain
 from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.choice import Dialer
@@ -47,15 +47,16 @@ class Pull:
         receipts: Receipts,
         failures: dict[str, str],
         worker: Worker,
-        settings: Settings | None = None,
+        trust: Trust | None = None,
     ) -> None:
         """`known` are whole copies, for when the registry assigns none, or the holders of parts, of which it knows
-        nothing. `receipts` and `failures` outlive us. `settings` replace the worker's."""
+        nothing. `receipts` and `failures` outlive us. `trust` replaces the worker's, and so do its settings."""
         self._shard, self._failures = shard, failures
         self._known = [client for client in known if client.part is None]
         self._holders = [client for client in known if client.part is not None]
         random.Random().shuffle(self._holders)
-        self._worker, self._registry, self._settings = worker, worker.registry, settings or worker.settings
+        self._worker, self._registry, self._trust = worker, worker.registry, trust or worker.trust
+        self._settings = self._trust.settings
         self._progress = PullProgress(shard.weights, shard.manifest, receipts)
         self._dialer = Dialer(shard.weights, worker.transports)
         self._lock = threading.RLock()  # A signal handler may interrupt us while its thread holds this.
@@ -66,6 +67,7 @@ class Pull:
         self._has_relays = False
         self._queued_at = -math.inf  # When a source last said that its readers, all it can take, are reading.
         self._endpoint = ""
+        self._whole_copies, self._back_off, self._next_sync_at = 0, 0.0, -math.inf
         self._wake = threading.Event()
         self._error: BaseException | None = None
 
@@ -202,11 +204,8 @@ class Pull:
             ):
                 self._upstreams[weakest].stop()
                 self._resting.add(weakest)
-        try:
-            answer = self._sync(swarm_pb2.SyncRequest.PULLING)
-        except RegistryError:
-            answer = swarm_pb2.SyncResponse()
-        clients = [PeerClient(upstream.worker_id, upstream.endpoint, self._settings) for upstream in answer.upstreams]
+        answer = self._ask_for_upstreams()
+        clients = [PeerClient(upstream.worker_id, upstream.endpoint, self._trust) for upstream in answer.upstreams]
         known = {client.worker_id for client in self._known}
         self._has_relays |= any(client.worker_id not in known for client in clients)
         # The registry may be down, may have restarted, or may have no swarm service.
@@ -219,6 +218,18 @@ class Pull:
         if answer.complete or is_covered or not known <= self._failures.keys():
             return 2 * self._settings.stall_timeout
         return _LAST_HOPE_SECONDS if self._has_relays else 0
+
+    def _ask_for_upstreams(self) -> swarm_pb2.SyncResponse:
+        """Thousands of pulls would swamp the registry, so each leaves a busy one alone for a while."""
+        if (asked_at := time.monotonic()) < self._next_sync_at:
+            return swarm_pb2.SyncResponse(complete=self._whole_copies)
+        try:
+            answer = self._sync(swarm_pb2.SyncRequest.PULLING)
+        except RegistryError:
+            answer = swarm_pb2.SyncResponse()
+        self._whole_copies, self._back_off = answer.complete, back_off(time.monotonic() - asked_at)
+        self._next_sync_at = time.monotonic() + self._back_off
+        return answer
 
     def _needed_holders(self) -> list[PeerClient]:
         return [holder for holder in self._holders if holder.part is not None and self._progress.lacks(holder.part)]
@@ -242,7 +253,7 @@ class Pull:
         request = self._shard.membership(self._settings)
         request.endpoint, request.state = self._endpoint, state
         if state == request.PULLING:
-            request.keep_seconds = _KEEP_PULLING_SECONDS
+            request.keep_seconds = _KEEP_PULLING_SECONDS + 3 * self._back_off
         with self._lock:
             request.upstreams.extend(self._connected(parts=False) if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
@@ -266,8 +277,9 @@ class Pull:
             if self._progress.ended.is_set():
                 return
             if isinstance(error, BusyError):
-                self._resting.add(name)
                 self._queued_at = time.monotonic()
+            if isinstance(error, BusyError | UnprovenError):
+                self._resting.add(name)
                 return
             if isinstance(error, SourceError):
                 self._fail(name, str(error))

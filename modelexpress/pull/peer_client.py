@@ -18,11 +18,10 @@ from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pieces.store import PieceStore
-from modelexpress.registry.client.keyring import keyring
-from modelexpress.registry.client.trust import require_trusted
+from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import from_wire
 from modelexpress.registry.rpc import explain, open_channel
-from modelexpress.settings import Address, Settings
+from modelexpress.settings import Address
 from modelexpress.text import plain
 from modelexpress.threads import DaemonExecutor
 from modelexpress.wire import peer_pb2 as pb
@@ -42,11 +41,11 @@ class Lease(NamedTuple):
 class PeerClient:
     """Another worker's peer service. No native code is pointed at it before it has granted a lease."""
 
-    def __init__(self, worker_id: str, endpoint: str, settings: Settings, part: int | None = None) -> None:
+    def __init__(self, worker_id: str, endpoint: str, trust: Trust, part: int | None = None) -> None:
         """`part` is the one span of ours that it holds, if it does not hold all."""
         self.worker_id, self.endpoint, self.part = worker_id, endpoint, part
         self._request = pb.ShareRequest(worker_id=worker_id)
-        self._settings = settings
+        self._trust, self._settings = trust, trust.settings
         self._credentials: Metadata = ()
 
     def __str__(self) -> str:
@@ -77,6 +76,11 @@ class PeerClient:
         with contextlib.suppress(grpc.RpcError):  # The lease and the link notice a source that has failed.
             stub.ReportReading(reading, _REPORT_SECONDS, self._credentials)
 
+    def check_trust_early(self) -> None:
+        """Asks the registry now what we would need to know about this worker during an outage."""
+        with contextlib.suppress(SourceError):
+            self._trust.require(self.address.host)
+
     def is_at_work(self) -> bool:
         """For a client that is named after the owner of a storage claim."""
         with contextlib.suppress(SourceError), self._stub() as stub:
@@ -86,17 +90,17 @@ class PeerClient:
 
     @contextlib.contextmanager
     def _stub(self, service: type = PeerServiceStub) -> Iterator[Any]:
-        require_trusted(self.address.host, self._settings)
+        self._trust.require(self.address.host)
         with _translated("it did not answer"), open_channel(self.address, self._settings, PEER_NAME) as channel:
-            self._credentials = keyring(self._settings).credentials_for(channel, self.endpoint, ANSWER_SECONDS)
+            self._credentials = self._trust.keyring.credentials_for(channel, self.endpoint, ANSWER_SECONDS)
             yield service(channel)
 
 
 class Source(PeerClient):
     """A worker that has just said what it holds."""
 
-    def __init__(self, worker_id: str, endpoint: str, settings: Settings) -> None:
-        super().__init__(worker_id, endpoint, settings)
+    def __init__(self, worker_id: str, endpoint: str, trust: Trust) -> None:
+        super().__init__(worker_id, endpoint, trust)
         with self._stub() as stub:
             self.description: pb.Description = stub.Describe(self._request, ANSWER_SECONDS, self._credentials)
         self.manifest = Manifest.from_wire(self.description.manifest)

@@ -105,7 +105,7 @@ class ReaderProcess:
         weights = discover(self._model)
         with contextlib.ExitStack() as stack:
             worker = stack.enter_context(contextlib.closing(Worker(settings, weights.device)))
-            source = Finder(worker.registry, model.IDENTITY, 0, settings).find()[0]
+            source = Finder(worker.registry, model.IDENTITY, 0, worker.trust).find()[0]
             grant = stack.enter_context(source.lease()).grant
             dialer = stack.enter_context(contextlib.closing(choice.Dialer(weights, worker.transports)))
             link = stack.enter_context(contextlib.closing(dialer.connect(source.address.host, grant)))

@@ -11,11 +11,11 @@ from modelexpress.access import tokens
 from modelexpress.errors import BusyError, RegistryError, SourceError, TransportError
 from modelexpress.pieces.layout import Layout
 from modelexpress.registry.client.connection import Connection
-from modelexpress.registry.client.keyring import keyring
+from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.serve import metrics
 from modelexpress.serve.leases import Leases
-from modelexpress.settings import Address, Settings
+from modelexpress.settings import Address
 from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.contract import Exporter
 from modelexpress.transport.ports import bind_address, first_free
@@ -38,7 +38,7 @@ class Served(NamedTuple):
 
 
 class Server:
-    def __init__(self, registry: Connection, tcp: TcpServer, settings: Settings, largest_request: int) -> None:
+    def __init__(self, registry: Connection, tcp: TcpServer, trust: Trust, largest_request: int) -> None:
         self.shares: dict[str, Served] = {}  # By worker id.
         self.at_work: set[str] = set()  # The owners of the storage claims that are advancing in this process.
         self._tcp = tcp
@@ -47,9 +47,9 @@ class Server:
             options=server_options(largest_request),
             maximum_concurrent_rpcs=_MOST_CALLS,
         )
-        peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self, settings), self.grpc)  # type: ignore[arg-type]
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(_PeerService(self, trust), self.grpc)  # type: ignore[arg-type]
         access_pb2_grpc.add_GreetingServiceServicer_to_server(self, self.grpc)  # type: ignore[arg-type]
-        self._registry, self._settings = registry, settings
+        self._registry, self._settings, self._keyring = registry, trust.settings, trust.keyring
         self._lock = threading.Lock()
         self.endpoint, self._closed = "", threading.Event()
 
@@ -75,12 +75,12 @@ class Server:
                 self.grpc.start()
                 self.endpoint = str(Address(host, port))
                 if tokens.is_service_account(self._settings):
-                    DaemonExecutor().submit(keyring(self._settings).keep_fresh, self._closed)
+                    DaemonExecutor().submit(self._keyring.keep_fresh, self._closed)
             return self.endpoint
 
     def Greet(self, greeting: access_pb2.Greeting, context: grpc.ServicerContext) -> access_pb2.Proofs:
         try:
-            return keyring(self._settings).answer(greeting, self.endpoint)
+            return self._keyring.answer(greeting, self.endpoint)
         except RegistryError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
@@ -90,21 +90,21 @@ class Server:
         self.grpc.stop(None)
 
 
-def check_call(context: grpc.ServicerContext, settings: Settings, *, is_for_us: bool) -> None:
-    token = tokens.shown(context.invocation_metadata())
-    if tokens.tokens(settings) and not (tokens.is_ours(token, settings) or keyring(settings).admits(token)):
+def check_call(context: grpc.ServicerContext, trust: Trust, *, is_for_us: bool) -> None:
+    token, settings = tokens.shown(context.invocation_metadata()), trust.settings
+    if tokens.tokens(settings) and not (tokens.is_ours(token, settings) or trust.keyring.admits(token)):
         context.abort(grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL)
     if not is_for_us:
         context.abort(grpc.StatusCode.NOT_FOUND, "it has withdrawn, or another worker now has its port")
 
 
 class _PeerService:
-    def __init__(self, server: Server, settings: Settings) -> None:
-        self._shares, self._at_work, self._settings = server.shares, server.at_work, settings
+    def __init__(self, server: Server, trust: Trust) -> None:
+        self._shares, self._at_work, self._trust = server.shares, server.at_work, trust
 
     def _share(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Served:
         share = self._shares.get(request.worker_id)
-        check_call(context, self._settings, is_for_us=share is not None)
+        check_call(context, self._trust, is_for_us=share is not None)
         return cast(Served, share)
 
     def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
@@ -114,12 +114,12 @@ class _PeerService:
         return self._share(request, context).layout.to_wire()
 
     def IsAtWork(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Nothing:
-        check_call(context, self._settings, is_for_us=request.worker_id in self._at_work)
+        check_call(context, self._trust, is_for_us=request.worker_id in self._at_work)
         return pb.Nothing()
 
     def ReportReading(self, request: pb.Reading, context: grpc.ServicerContext) -> pb.Nothing:
         share = self._shares.get(request.worker_id)
-        check_call(context, self._settings, is_for_us=True)
+        check_call(context, self._trust, is_for_us=True)
         if share:
             share.leases.note_reading()
         if request.transport in metrics.SERVED:

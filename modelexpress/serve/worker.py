@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from modelexpress.errors import LoadError, SettingsError
 from modelexpress.pieces.regions import HOST_DEVICE, Device
 from modelexpress.registry.client.connection import Connection
+from modelexpress.registry.client.trust import Trust
 from modelexpress.serve import metrics
 from modelexpress.serve.drain import DrainListener
 from modelexpress.serve.heartbeat import Heartbeat
@@ -35,7 +36,7 @@ class Worker:
         metrics.expose(settings)
         if not settings.server_address:
             raise SettingsError("MX_SERVER_ADDRESS is not set")
-        self.settings, self.device = settings, device
+        self.settings, self.device, self.trust = settings, device, Trust(settings)
         self.registry = Connection(Address.parse(settings.server_address), settings, _REGISTRY_SECONDS)
         self.shares: list[Share] = []
         self.is_closed = self.is_leaving = False
@@ -44,7 +45,7 @@ class Worker:
         # A signal handler may close us while its thread holds this.
         self._lock = threading.RLock()
         self.transports = Transports(settings, device)
-        self.server = Server(self.registry, self.transports.tcp, settings, largest_request)
+        self.server = Server(self.registry, self.transports.tcp, self.trust, largest_request)
         self._drain_listener = DrainListener(self.drain)
         # Unlike atexit, these also run in the children of multiprocessing, which engines' workers are.
         self._drain_at_exit = multiprocessing.util.Finalize(None, self.drain, [settings.drain_timeout], exitpriority=1)

@@ -6,6 +6,11 @@ def sync_delay(elapsed: float) -> float:
     return min(max(elapsed / 2, 0.01), 0.5)
 
 
+def back_off(answer_seconds: float) -> float:
+    """The least time until the next call to a registry that took this long over the last. A slow one is busy."""
+    return min(5 * answer_seconds, 5)
+
+
 def progress_delay(elapsed: float) -> float:
     """Between two messages that tell a reader of new pieces."""
     return min(max(elapsed / 150, 0.001), 0.05)

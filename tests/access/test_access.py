@@ -17,6 +17,7 @@ from modelexpress.errors import RegistryError, SettingsError, SourceError
 from modelexpress.model.weights import Weights
 from modelexpress.pieces.channels import ChannelPool
 from modelexpress.pull.peer_client import PeerClient, Source
+from modelexpress.registry.client.trust import Trust
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2, peer_pb2_grpc, swarm_pb2
@@ -56,7 +57,7 @@ def test_every_call_and_the_data_path_refuse_a_caller_with_no_token(start_regist
         assert refusals(*target) == {grpc.StatusCode.UNAUTHENTICATED}
 
     # NIXL's connection details are in the grant, and nowhere else.
-    with PeerClient(worker_id, endpoint, mx.Settings(auth_token="secret")).lease() as (grant, _):
+    with PeerClient(worker_id, endpoint, Trust(mx.Settings(auth_token="secret"))).lease() as (grant, *_):
         with grpc.insecure_channel(endpoint) as channel:
             described = peer_pb2_grpc.PeerServiceStub(channel).Describe(
                 request, 5, [("authorization", "Bearer secret")]
@@ -79,7 +80,7 @@ def test_a_token_file_rotates_with_no_restart(start_registry, new_peer, tmp_path
         found = []
         for token in ("old", "new", "wrong", ""):
             with contextlib.suppress(SourceError):
-                Source(*source, mx.Settings(auth_token=token))
+                Source(*source, Trust(mx.Settings(auth_token=token)))
                 found.append(token)
             with mx.Peer(mx.Settings(auth_token=token, **settings)) as peer, contextlib.suppress(mx.LoadError):
                 peer.load(IDENTITY, rank=0, weights=random_weights(0))
@@ -183,10 +184,10 @@ def test_who_gets_past_tls_on_each_of_the_three_paths(secured, mutual, admitted,
             peer._worker.registry.call("ListSources", pb.ListSourcesRequest())
 
     def read_data(settings):
-        with PeerClient(*source, callers["member"]).lease() as (grant, _):
+        with PeerClient(*source, Trust(callers["member"])).lease() as (grant, *_):
             first_piece(grant.tcp, settings)
 
-    for path in (call_registry, lambda settings: Source(*source, settings), read_data):
+    for path in (call_registry, lambda settings: Source(*source, Trust(settings)), read_data):
         passed = []
         for name, settings in callers.items():
             with contextlib.suppress(RegistryError, SourceError):
@@ -201,7 +202,7 @@ def test_weights_arrive_whole_and_cross_the_wire_encrypted(secured, stack):
     with mx.Peer(callers["member"]) as peer:
         weights = {"w": torch.zeros_like(marked["w"])}
         assert peer.load(IDENTITY, rank=0, weights=weights).transport == "tcp" and same(weights, marked)
-    with PeerClient(*source, callers["member"]).lease() as (grant, _):
+    with PeerClient(*source, Trust(callers["member"])).lease() as (grant, *_):
         tap = stack.enter_context(contextlib.closing(Forwarder([grant.tcp.port])))
         assert first_piece(peer_pb2.TcpOffer(port=tap.port, ticket=grant.tcp.ticket), callers["member"]) == [0]
     assert len(tap.seen) > 1 << 16 and b"weights!" not in tap.seen and grant.tcp.ticket not in tap.seen
@@ -211,8 +212,8 @@ def test_a_worker_with_tls_never_talks_to_one_without(registry, new_peer, tmp_pa
     worker_id, endpoint = sharing(new_peer())
     with_tls = mx.Settings(tls_dir=certificates(tmp_path, trustme.CA()), stall_timeout=1)
     with pytest.raises(SourceError, match="MX_TLS_DIR"):
-        Source(worker_id, f"http://{endpoint}", with_tls)
-    with PeerClient(worker_id, endpoint, mx.Settings()).lease() as (grant, _), pytest.raises(SourceError):
+        Source(worker_id, f"http://{endpoint}", Trust(with_tls))
+    with PeerClient(worker_id, endpoint, Trust(mx.Settings())).lease() as (grant, *_), pytest.raises(SourceError):
         first_piece(grant.tcp, with_tls)
 
 
@@ -220,7 +221,7 @@ def test_a_certificate_must_name_a_peer(new_peer, tmp_path):
     folder = certificates(tmp_path / "web", trustme.CA(), names=["127.0.0.1"])
     source = sharing(new_peer(server_address="127.0.0.1:1", tls_dir=folder, transport="tcp"))
     with pytest.raises(SourceError, match="MX_TLS_DIR"):
-        Source(*source, mx.Settings(tls_dir=folder))
+        Source(*source, Trust(mx.Settings(tls_dir=folder)))
 
 
 def test_new_certificates_are_served_with_no_restart(secured, tmp_path):

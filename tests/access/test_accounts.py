@@ -15,7 +15,8 @@ from modelexpress.access import accounts, keys
 from modelexpress.errors import ConnectionLostError, RegistryError, ReviewError, SourceError, TokenError
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry.client.connection import for_commands
-from modelexpress.registry.client.keyring import keyring
+from modelexpress.registry.client.keyring import Keyring
+from modelexpress.registry.client.trust import Trust
 from modelexpress.wire import access_pb2, peer_pb2, peer_pb2_grpc
 from tests.access.test_access import sharing
 from tests.refit.parties import Rollout, moe
@@ -126,8 +127,8 @@ def test_a_source_refuses_a_caller_with_no_key_and_never_sees_a_readers_token(cl
                 request = peer_pb2.ShareRequest(worker_id=worker_id)
                 peer_pb2_grpc.PeerServiceStub(channel).Describe(request, 5, [("authorization", f"Bearer {token}")])
     tap = stack.enter_context(contextlib.closing(Forwarder([int(endpoint.rpartition(":")[2])])))
-    source._worker.server._endpoint = tap.address
-    Source(worker_id, tap.address, mx.Settings(auth_token=cluster.reader))
+    source._worker.server.endpoint = tap.address
+    Source(worker_id, tap.address, Trust(mx.Settings(auth_token=cluster.reader)))
     assert b"Bearer" in tap.seen and cluster.reader[-40:].encode() not in tap.seen
 
 
@@ -140,7 +141,7 @@ def test_a_reader_takes_nothing_from_whoever_else_has_a_listed_address(
     relay = stack.enter_context(contextlib.closing(Forwarder([int(endpoint.rpartition(":")[2])])))
     for listed in (stranger, (worker_id, relay.address)):
         with pytest.raises(SourceError, match="cannot prove"):
-            Source(*listed, mx.Settings(auth_token=cluster.reader))
+            Source(*listed, Trust(mx.Settings(auth_token=cluster.reader)))
     assert relay.seen and b"Bearer" not in relay.seen
 
 
@@ -190,21 +191,20 @@ def test_known_tokens_pass_while_the_api_server_is_frozen_and_new_ones_hear_why_
 def test_keys_outlast_the_registry_and_are_replaced_by_the_next_ones(cluster, guarded, new_peer):
     registry = guarded()
     source = sharing(new_peer(auth_token=cluster.source))
-    reader, newcomer, latecomer = (mx.Settings(auth_token=cluster.reader, stall_timeout=n) for n in (1, 2, 3))
+    reader, newcomer, latecomer = (Trust(mx.Settings(auth_token=cluster.reader)) for _ in range(3))
     Source(*source, reader)
     registry.kill()
     Source(*source, reader)
     with pytest.raises(ConnectionLostError, match="cannot tell whether it is a stranger"):
         Source(*source, newcomer)
     guarded(port=registry.port)
-    for settings in (latecomer, reader, newcomer):
-        assert Source(*source, settings).manifest
+    for trust in (latecomer, reader, newcomer):
+        assert Source(*source, trust).manifest
 
 
 def test_a_source_that_is_shut_out_drops_its_keys(cluster, guarded, new_peer):
     registry = guarded()
-    sharing(new_peer(auth_token=cluster.source))
-    ring, token = keyring(mx.Settings(auth_token=cluster.source)), keys.reader_token(get_keys(cluster.reader)[1])
+    ring, token = Keyring(mx.Settings(auth_token=cluster.source)), keys.reader_token(get_keys(cluster.reader)[1])
     assert ring.admits(token)
     registry.kill()
     guarded({"MX_SERVICE_ACCOUNTS": "fleet:reader"}, port=registry.port)

@@ -1,15 +1,17 @@
 """With no credential, a process keeps to its own host. Each host here is a network namespace."""
 
 import logging.handlers
+import signal
 import subprocess
+import time
 
 import pytest
 import trustme
 
 from tests.support.network import enter
-from tests.support.processes import MODELEXPRESS, RemoteError, run_command
+from tests.support.processes import MODELEXPRESS, RemoteError, run_command, wait_until
 from tests.support.servers import certificates
-from tests.support.workers import Worker
+from tests.support.workers import Worker, listed_loads
 
 HOW_TO = "Make a token with `openssl rand -hex 32`"
 
@@ -29,9 +31,9 @@ class OnHost(Worker):
 def on_the_hub(network, start_registry, monkeypatch):
     def start(**env):
         command = ["ip", "netns", "exec", network.hub, *MODELEXPRESS]
-        monkeypatch.setenv(
-            "MX_SERVER_ADDRESS", start_registry(host=network.hub_address, command=command, env=env).address
-        )
+        registry = start_registry(host=network.hub_address, command=command, env=env)
+        monkeypatch.setenv("MX_SERVER_ADDRESS", registry.address)
+        return registry
 
     monkeypatch.delenv("UCX_NET_DEVICES")
     return start
@@ -97,6 +99,25 @@ def test_a_credential_opens_the_way_and_a_stranger_gets_and_gives_nothing(
     source, target = (spawn(OnHost, network.host(), **settings) for _ in range(2))
     assert source.load(1).origin == "storage" and target.load().origin == "peer" and target.holds(1)
     assert stranger.load(3).origin == "storage"
+
+
+def states(worker):
+    return sorted(load["state"] for load in listed_loads(auth_token="secret"))
+
+
+@pytest.mark.slow
+def test_a_waiter_with_a_token_can_ask_another_host_while_the_registry_is_frozen(network, on_the_hub, spawn, tmp_path):
+    registry, settings = on_the_hub(MX_AUTH_TOKEN="secret"), {"auth_token": "secret", "transport": "tcp"}
+    owner, waiter, observer = (spawn(OnHost, network.host(), registry_timeout=1, **settings) for _ in range(3))
+    owner.begin("load", 1, storage_seconds=120, note=tmp_path / "reads", until=tmp_path / "done")
+    wait_until((tmp_path / "reads").exists)
+    waiter.begin("load", 1)
+    wait_until(lambda: observer.run(states) == ["storage", "waiting"])
+    registry.signal(signal.SIGSTOP)
+    time.sleep(8)  # Longer than the waiter's patience, and than a question to the registry about its token takes.
+    registry.signal(signal.SIGCONT)
+    (tmp_path / "done").touch()
+    assert (owner.finish().origin, waiter.finish().origin) == ("storage", "peer")
 
 
 def test_a_closed_worker_that_cannot_bind_its_loopback_address_listens_nowhere(network, on_the_hub, spawn):

@@ -21,6 +21,7 @@ from modelexpress.pieces.channels import ChannelPool
 from modelexpress.pieces.layout import LAYOUT_VERSION, Layout
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pull.peer_client import Source, _availability
+from modelexpress.registry.client.trust import Trust
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2
@@ -185,11 +186,11 @@ def test_an_endpoint_cannot_name_a_local_socket(monkeypatch):
     targets = []
     monkeypatch.setattr(grpc, "insecure_channel", lambda target, options: targets.append(target) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        Source("w", "unix:80", mx.Settings(trusted_network=True))
+        Source("w", "unix:80", Trust(mx.Settings(trusted_network=True)))
     assert targets == ["dns:///unix:80"]
     for endpoint in ("unix:/run/socket", "unix-abstract:name", "vsock:2:80", ""):
         with pytest.raises(SourceError, match="no usable endpoint"):
-            Source("w", endpoint, mx.Settings())
+            Source("w", endpoint, Trust(mx.Settings()))
 
 
 def test_nothing_can_be_unpickled():

@@ -1,6 +1,5 @@
 """What the chart renders, and its containers run on loopback."""
 
-import re
 from pathlib import Path
 
 import grpc
@@ -11,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import modelexpress as mx
 from modelexpress.errors import RegistryError
+from modelexpress.version import VERSION
 from tests.support.manifests import (
     CHART,
     ChartError,
@@ -24,7 +24,7 @@ from tests.support.manifests import (
     secrets_in,
     selects,
 )
-from tests.support.processes import ROOT, run_command, wait_until
+from tests.support.processes import run_command, wait_until
 from tests.support.servers import Valkey, certificates
 
 pytestmark = pytest.mark.manifests
@@ -34,8 +34,7 @@ AWKWARD = 'a: "b" #c, $(MX_METRICS_PORT) $$ {{ .Release.Name }} \\ é\n---\nkind
 
 def test_the_chart_has_the_packages_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
-    (version,) = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
-    assert chart["version"] == chart["appVersion"] == version
+    assert chart["version"] == chart["appVersion"] == VERSION
 
 
 @pytest.mark.parametrize(
@@ -183,9 +182,9 @@ def test_a_registry_runs_with_no_store_and_with_a_secret_of_ones_own(stack, tmp_
 
 @pytest.mark.parametrize("given", ["url", "existingSecret"])
 def test_a_registry_runs_on_an_external_store(stack, tmp_path, given):
-    valkey = Valkey("--requirepass", "$(A)/$$")
+    valkey = Valkey("--requirepass", "$$A/$$")
     stack.callback(valkey.kill)
-    url = valkey.url.replace("//", "//:$(A)%2F$$@")
+    url = valkey.url.replace("//", "//:$$A%2F$$@")
     items = render(store={"type": "external", given: url if given == "url" else "ours"})
     assert lists_sources(Installation(stack, tmp_path, [*items, secret("ours", url=url + "\n")]))
 

@@ -12,6 +12,7 @@ import modelexpress as mx
 from modelexpress.load import status
 from modelexpress.pull.find import Finder
 from modelexpress.registry.client.connection import for_commands
+from modelexpress.registry.client.trust import Trust
 from modelexpress.serve import leases
 from modelexpress.swarm.claim import LEASE_SECONDS
 from tests.support.processes import finish_all, wait_until
@@ -99,7 +100,9 @@ def full_source(registry, new_peer, stack):
     """The leases of all the readers that a source takes, and what ends them."""
     new_peer(transport="tcp", stall_timeout=1).share(IDENTITY, 0, random_weights(1))
     settings, held = mx.Settings(), stack.enter_context(contextlib.ExitStack())
-    (source,) = Finder(stack.enter_context(contextlib.closing(for_commands(settings))), IDENTITY, 0, settings).find()
+    (source,) = Finder(
+        stack.enter_context(contextlib.closing(for_commands(settings))), IDENTITY, 0, Trust(settings)
+    ).find()
     return [held.enter_context(source.lease()) for _ in range(leases.MOST_LEASES)], held
 
 

@@ -14,6 +14,7 @@ import modelexpress as mx
 from modelexpress import p2p_pb2
 from modelexpress.errors import SettingsError, SourceError
 from modelexpress.pull.peer_client import Source
+from modelexpress.registry.client.trust import Trust
 from tests.support.processes import wait_until
 from tests.support.workers import IDENTITY, Worker, fill, random_weights, same
 
@@ -159,7 +160,7 @@ def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer):
     peer.share(IDENTITY, rank=0, weights=random_weights(1))
     (ref,) = ready(registry)
     closer = threading.Thread(target=peer.close)
-    with Source(ref.worker_id, endpoint(registry, ref), mx.Settings()).lease() as (_, availability):
+    with Source(ref.worker_id, endpoint(registry, ref), Trust(mx.Settings())).lease() as (_, availability, _):
         closer.start()
         with pytest.raises(SourceError, match="it withdrew"):
             list(availability)
@@ -174,7 +175,7 @@ def test_a_reader_that_never_leaves_does_not_hold_up_an_exit(registry, spawn):
     source = spawn(Worker, transport="tcp")
     source.share(1)
     (ref,) = ready(registry)
-    with Source(ref.worker_id, endpoint(registry, ref), mx.Settings()).lease():
+    with Source(ref.worker_id, endpoint(registry, ref), Trust(mx.Settings())).lease():
         source.leave()
         assert source.process.exitcode == 0
 

@@ -52,7 +52,7 @@ def hold_trainers_until_a_relay_has_sent(monkeypatch):
     def held(progress, name):
         is_from_trainer = progress._joined[name] is not None
         if first_pulls.setdefault(progress._manifest.id, progress) is not progress and is_from_trainer:
-            wait_until(lambda: progress.fraction > 0)
+            wait_until(lambda: progress.nbytes > 0)
         return next_batch(progress, name)
 
     monkeypatch.setattr(PullProgress, "next_batch", held)

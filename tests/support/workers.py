@@ -39,8 +39,8 @@ def fill(weights, seed, megabytes=6):
         weights[name].copy_(tensor)
 
 
-def listed_loads():
-    with contextlib.closing(for_commands(mx.Settings())) as registry:
+def listed_loads(**settings):
+    with contextlib.closing(for_commands(mx.Settings(**settings))) as registry:
         return [load for source in describe_fleet(registry, "") for load in source["loads"]]
 
 

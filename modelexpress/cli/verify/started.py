@@ -19,6 +19,7 @@ from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, di
 from modelexpress.errors import SettingsError
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry.client.connection import MxClient
+from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.server.app import embedded
 from modelexpress.settings import Settings
 from modelexpress.text import rate_text, size_text
@@ -118,7 +119,7 @@ def _published(client: MxClient, settings: Settings) -> Ranks:
     ranks = {}
     for ref in client.list_sources(status_filter=p2p_pb2.SOURCE_STATUS_READY).instances:
         endpoint = client.get_metadata(ref.mx_source_id, ref.worker_id).worker.worker_grpc_endpoint
-        ranks[ref.worker_id] = Source(ref.worker_id, endpoint, settings).description
+        ranks[ref.worker_id] = Source(ref.worker_id, endpoint, Trust(settings)).description
     return ranks
 
 

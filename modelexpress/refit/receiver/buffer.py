@@ -101,9 +101,9 @@ class ReceiveBuffer:
         receipts: Receipts,
         received: Counter[str],
     ) -> None:
-        settings = self._worker.settings
+        trust = self._worker.trust
         identity = SourceIdentity(model_name=publication.run, revision=publication.revision)
-        holders = [PeerClient(offers[r].worker_id, offers[r].endpoint, settings, n) for n, r in enumerate(parts.ranks)]
+        holders = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, n) for n, r in enumerate(parts.ranks)]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
         try:

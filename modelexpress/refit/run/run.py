@@ -97,7 +97,7 @@ class Run:
     def _reach(self, ref: p2p_pb2.SourceInstanceRef) -> tuple[TrainerClient, TrainerStatus] | str:
         request = p2p_pb2.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
         endpoint = self._worker.registry.call("GetMetadata", request).worker.worker_grpc_endpoint
-        client = TrainerClient(ref.worker_id, endpoint, self._worker.settings)
+        client = TrainerClient(ref.worker_id, endpoint, self._worker.trust)
         try:
             return client, client.status()
         except SourceError as error:

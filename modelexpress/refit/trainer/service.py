@@ -11,8 +11,8 @@ from modelexpress import limits
 from modelexpress.errors import ModelExpressError
 from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.store import TrainerStore
+from modelexpress.registry.client.trust import Trust
 from modelexpress.serve.server import check_call
-from modelexpress.settings import Settings
 from modelexpress.wire import refit_pb2 as pb
 
 _FAILURES_KEPT = 64
@@ -25,15 +25,15 @@ class _Failure(NamedTuple):
 
 
 class TrainerService:
-    def __init__(self, worker_id: str, store: TrainerStore, history: PartnerHistory, settings: Settings) -> None:
-        self._worker_id, self._settings = worker_id, settings
+    def __init__(self, worker_id: str, store: TrainerStore, history: PartnerHistory, trust: Trust) -> None:
+        self._worker_id, self._trust = worker_id, trust
         self._store, self._history = store, history
         self._changed = threading.Condition()
         self._pulling: Counter[str] = Counter()  # By version.
         self._failures: deque[_Failure] = deque(maxlen=_FAILURES_KEPT)
 
     def _check(self, worker_id: str, context: grpc.ServicerContext) -> None:
-        check_call(context, self._settings, is_for_us=worker_id == self._worker_id)
+        check_call(context, self._trust, is_for_us=worker_id == self._worker_id)
 
     def GetStatus(self, request: pb.TrainerRequest, context: grpc.ServicerContext) -> pb.TrainerStatus:
         self._check(request.worker_id, context)

@@ -56,7 +56,7 @@ class Trainer:
             self._run, self._store = Run(self.run, worker), TrainerStore(self._identity, rank, world_size, worker)
             stack.callback(self._store.close)
             self._history = PartnerHistory(rank, world_size)
-            service = TrainerService(self._worker_id, self._store, self._history, settings)
+            service = TrainerService(self._worker_id, self._store, self._history, worker.trust)
             add_TrainerServiceServicer_to_server(service, worker.server.grpc)  # type: ignore[arg-type]
             self._endpoint = worker.server.listen()
             stack.callback(worker.heartbeat.keep_listed(self._records))

@@ -28,6 +28,7 @@ _LOCAL = f"localhost:{DEFAULT_REGISTRY_PORT}"
 _PATIENCE_WHEN_DOWN = 0.3
 # Time for another registry replica to take over, or for the store to restart. A start may lose 5 s in all.
 _RETRY_SECONDS = 3
+_LONGEST_TIMEOUT = 20
 _OUTAGES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
@@ -35,9 +36,9 @@ class Connection:
     """Calls the registry with a deadline, and remembers whether it answered."""
 
     def __init__(self, address: Address, settings: Settings, timeout: float) -> None:
-        """`timeout` is for one attempt."""
+        """`timeout` is for one attempt, while the registry answers quickly."""
         self.address = address
-        self.timeout = timeout
+        self.timeout = self._least_timeout = timeout
         self.is_down = self.has_answered = False
         self.silent_since = -math.inf  # When the first of the calls that have gone unanswered began.
         self._settings = settings
@@ -77,6 +78,7 @@ class Connection:
         started, patience, pause, cause = time.monotonic(), timeout or self.patience, 0.01, ""
         retry_until = started + (0 if self.is_down else min(patience, _RETRY_SECONDS))
         while True:
+            asked_at = time.monotonic()
             allowed = min(timeout or self.timeout, started + patience - time.monotonic())
             try:
                 response = getattr(stub(self._open()), method)(request, allowed, credentials(self._settings))
@@ -98,6 +100,8 @@ class Connection:
             time.sleep(pause)
             pause = min(2 * pause, 0.3)
         self.is_down, self.has_answered = False, True
+        # A slow answer shows a queue. Giving up on the next call, and connecting again, would lengthen it.
+        self.timeout = max(self._least_timeout, min(4 * (time.monotonic() - asked_at), _LONGEST_TIMEOUT))
         return response
 
     def worker_host(self) -> str:

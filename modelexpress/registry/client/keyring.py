@@ -1,7 +1,6 @@
 """A worker's side of proto/access.proto: the keys that it has from the registry, as a reader and as a source."""
 
 import contextlib
-import functools
 import hmac
 import random
 import secrets
@@ -12,7 +11,7 @@ from concurrent.futures import Future, wait
 import grpc
 
 from modelexpress.access import keys, tokens
-from modelexpress.errors import ConnectionLostError, RegistryError, SettingsError, SourceError, TokenError
+from modelexpress.errors import RegistryError, SettingsError, SourceError, TokenError, UnprovenError
 from modelexpress.registry.client.connection import Connection
 from modelexpress.settings import Address, Settings
 from modelexpress.threads import DaemonExecutor
@@ -60,7 +59,7 @@ class Keyring:
                 if keys.proof(key, endpoint, greeting.challenge) in proofs:
                     return tokens.bearer(keys.reader_token(key))
         if self._failure:
-            raise ConnectionLostError(f"we cannot tell whether it is a stranger: {self._failure}")
+            raise UnprovenError(f"we cannot tell whether it is a stranger: {self._failure}")
         if not self._held.keys:
             raise SourceError("our token is a ServiceAccount's, and the registry has no MX_SERVICE_ACCOUNTS")
         raise SourceError("it cannot prove that the registry accepts its token")
@@ -123,8 +122,3 @@ class Keyring:
         # NVIDIA's registry reviews tokens but has no keys, and its workers demand nothing of each other.
         self._is_open = answer is None and self._settings.trusted_network and tokens.is_service_account(self._settings)
         self._failure, self._due = "", time.monotonic() + REFRESH_SECONDS * random.uniform(0.5, 1)
-
-
-@functools.cache
-def keyring(settings: Settings) -> Keyring:
-    return Keyring(settings)
