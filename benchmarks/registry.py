@@ -21,7 +21,7 @@ from modelexpress.registry import labels
 from modelexpress.registry.client.connection import for_commands
 from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
-from modelexpress.wire.swarm_pb2 import SyncRequest
+from modelexpress.wire.swarm_pb2 import AttendRequest, SyncRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 from tests.support.processes import MODELEXPRESS, RegistryProcess, Remote
 from tests.support.servers import Forwarder, Valkey
@@ -33,13 +33,17 @@ ARRIVAL = 25  # Seconds over which the workers start.
 TIMEOUT = 30  # A third of the default, so that a false expiry would show within the run.
 
 
+def prepare_for_many_connections():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.disable()  # A collection would stall every worker at once, which real ones do not do.
+
+
 class Workers:
     """Each has its own connection and makes a source's calls. All serve one model, which is the hardest to look up."""
 
     def __init__(self, address, count, arrival):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        prepare_for_many_connections()
         self._address, self._count, self._arrival = address, count, arrival
-        gc.disable()  # A collection would stall every worker at once, which real ones do not do.
 
     def run(self, seconds):
         async def run():
@@ -49,7 +53,7 @@ class Workers:
         return asyncio.run(run())
 
     async def _work(self, number, until):
-        """Returns how many of its heartbeats failed."""
+        """Returns how many of its heartbeats failed, and one more if its open call broke."""
         await asyncio.sleep(self._arrival * number / self._count)
         name, rank, place = (
             f"vllm-7d9f8c6b5-{number:05}-0123456789ab",
@@ -67,6 +71,7 @@ class Workers:
         )
         async with grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             record = pb.PublishMetadataRequest(identity=to_wire(IDENTITY), worker=worker, worker_id=name)
+            attendance = SwarmServiceStub(channel).Attend(AttendRequest())
             await P2pServiceStub(channel).PublishMetadata(record, timeout=30)
             sync, failed, delay = SwarmServiceStub(channel).Sync, 0, INTERVAL
             while time.monotonic() < until:
@@ -76,7 +81,7 @@ class Workers:
                     failed, delay = failed + (not answer.listed), max(INTERVAL, answer.heartbeat_delay)
                 except grpc.RpcError:
                     failed += 1
-        return failed
+            return failed + attendance.done()
 
 
 def pin(pid, cores):

@@ -2,24 +2,23 @@
 
 import asyncio
 import contextlib
-import gc
 import os
-import resource
 import time
 from statistics import median
 
 import grpc
 
 import modelexpress as mx
-from benchmarks.registry import RANKS, Workers, cpu_seconds, pin
+from benchmarks.registry import RANKS, Workers, pin, prepare_for_many_connections
 from benchmarks.rows import at_most
 from modelexpress import p2p_pb2 as pb
-from modelexpress.p2p_pb2_grpc import P2pServiceStub
+from modelexpress.p2p_pb2_grpc import P2pServiceServicer, P2pServiceStub, add_P2pServiceServicer_to_server
 from modelexpress.registry.convert import to_wire
+from modelexpress.registry.rpc import server_options
 from modelexpress.swarm.timing import back_off, sync_delay
-from modelexpress.wire.swarm_pb2 import SyncRequest
-from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
-from tests.support.processes import MODELEXPRESS, RegistryProcess, Remote, run_command
+from modelexpress.wire.swarm_pb2 import SyncRequest, SyncResponse
+from modelexpress.wire.swarm_pb2_grpc import SwarmServiceServicer, SwarmServiceStub, add_SwarmServiceServicer_to_server
+from tests.support.processes import MODELEXPRESS, RegistryProcess, Remote, free_port, run_command
 from tests.support.workers import IDENTITY
 
 COUNT, SOURCES = 8000, 16 * RANKS
@@ -29,9 +28,8 @@ class Targets:
     """Each has a connection of its own and makes a target's calls: it searches, and then syncs as a pull does."""
 
     def __init__(self, address):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        prepare_for_many_connections()
         self._address, self._assigned = address, []
-        gc.disable()
 
     def run(self):
         """The seconds until the last one had an upstream."""
@@ -67,20 +65,43 @@ class Targets:
             await asyncio.sleep(max(sync_delay(asked - began), pause))
 
 
-def seconds_to_assign():
+class BareServer(P2pServiceServicer, SwarmServiceServicer):
+    """Answers the same calls with constants, which shows what gRPC alone costs in Python."""
+
+    async def ListSources(self, request, context):
+        return pb.ListSourcesResponse()
+
+    async def Sync(self, request, context):
+        return SyncResponse(upstreams=[{"worker_id": "source"}])
+
+    def serve(self, address):
+        async def serve():
+            server = grpc.aio.server(options=server_options(1 << 20))
+            add_P2pServiceServicer_to_server(self, server)
+            add_SwarmServiceServicer_to_server(self, server)
+            server.add_insecure_port(address)
+            await server.start()
+            await server.wait_for_termination()
+
+        prepare_for_many_connections()
+        asyncio.run(serve())
+
+
+def seconds_to_assign(*, is_bare):
     with contextlib.ExitStack() as stack:
-        stack.callback((registry := RegistryProcess(command=MODELEXPRESS)).kill)
-        stack.callback((sources := Remote(Workers, registry.address, SOURCES, 1)).kill)
-        stack.callback((targets := Remote(Targets, registry.address)).kill)
-        sources.begin("run", 600)
+        if is_bare:
+            address = f"127.0.0.1:{free_port()}"
+            stack.callback((server := Remote(BareServer).begin("serve", address)).kill)
+        else:
+            stack.callback((server := RegistryProcess(command=MODELEXPRESS)).kill)
+            stack.callback(Remote(Workers, address := server.address, SOURCES, 1).begin("run", 600).kill)
+        stack.callback((targets := Remote(Targets, address)).kill)
         targets.finish()
         time.sleep(2)
         cores = sorted(os.sched_getaffinity(0))
-        pin(registry.process.pid, cores[:1])
+        pin(server.process.pid, cores[:1])
         pin(targets.process.pid, cores[1:] or cores)
-        before = cpu_seconds(registry.process.pid), cpu_seconds(targets.process.pid)
-        seconds = targets.run()
-        return seconds, cpu_seconds(registry.process.pid) - before[0], cpu_seconds(targets.process.pid) - before[1]
+        return targets.run()
 
 
 def seconds_to_list():
@@ -108,6 +129,6 @@ def seconds_to_list():
 def run():
     full, empty = seconds_to_list()
     yield at_most("`sources` with 8,000 ids, seconds", full, 1, f"with none: {empty:.2f} s")
-    seconds, registry, clients = seconds_to_assign()
-    beside = f"seconds of CPU: the registry {registry:.1f}, the workers {clients:.1f}"
+    seconds, bare = seconds_to_assign(is_bare=False), seconds_to_assign(is_bare=True)
+    beside = f"a gRPC server that answers with constants: {bare:.1f} s"
     yield at_most("8,000 workers start at once, seconds until all are assigned", seconds, 5, beside)

@@ -53,4 +53,10 @@ _LAZY = {
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    try:
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "numpy"):
+            raise
+        remedy = f'modelexpress.{name} needs {error.name}. Install the extra: pip install ".[nixl]"'
+        raise ModuleNotFoundError(remedy, name=error.name) from None

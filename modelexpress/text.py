@@ -6,7 +6,11 @@ from itertools import groupby
 
 def plain(text: str) -> str:
     """Text from the network must not move a terminal's cursor or start a log line of its own."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    )
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -58,6 +58,8 @@ def test_the_registry_and_a_pull(build, tmp_path, start_registry, monkeypatch):
     assert "torch" not in run(UV, "pip", "freeze", "--quiet", "--python", python, cwd=tmp_path)
     verify = subprocess.run([python.with_name("modelexpress"), "verify", "org/model"], capture_output=True, text=True)
     assert verify.returncode == 1 and re.fullmatch(r"modelexpress: this needs vllm\..*\[vllm\].\n", verify.stderr)
+    peer = subprocess.run([python, "-c", "from modelexpress import Peer"], capture_output=True, text=True, cwd=tmp_path)
+    assert 'Install the extra: pip install ".[nixl]"' in peer.stderr
     registry = start_registry(command=[python.with_name("modelexpress")], cwd=tmp_path)
 
     # Borrows torch and NIXL from the test environment, after the new one's own packages.

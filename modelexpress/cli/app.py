@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and the registry stay light."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -196,6 +197,8 @@ def selftest(
 
 
 def main() -> None:
+    # With a large fleet in memory, the collector would otherwise search it again after every 700 new objects.
+    gc.set_threshold(50_000)
     try:
         app()
     except ModelExpressError as error:

@@ -72,12 +72,12 @@ class SourceIdentity:
     compile_config_digest: str = ""
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            value = getattr(self, spec.name)
-            if spec.type is str and not isinstance(value, str):
-                raise IdentityError(f"{spec.name} must be a string, not {value!r}")
-            if spec.type is int and not is_index(value):
-                raise IdentityError(f"{spec.name} must be a whole number from 0 to 2**31 - 1, not {value!r}")
+        for name, kind in FIELD_TYPES.items():
+            value = getattr(self, name)
+            if kind is str and not isinstance(value, str):
+                raise IdentityError(f"{name} must be a string, not {value!r}")
+            if kind is int and not is_index(value):
+                raise IdentityError(f"{name} must be a whole number from 0 to 2**31 - 1, not {value!r}")
         if not self.model_name:
             raise IdentityError("model_name must not be empty")
         extras = self.extra_parameters
@@ -87,7 +87,7 @@ class SourceIdentity:
 
     def to_dict(self) -> dict[str, Any]:
         """The wire's fields, less the optional ones that are unset."""
-        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        values = {name: getattr(self, name) for name in FIELD_TYPES}
         values["extra_parameters"] = dict(self.extra_parameters)
         return {name: value for name, value in values.items() if value or name not in _HASHED_WHEN_SET}
 
@@ -98,6 +98,9 @@ class SourceIdentity:
         for key, value in self.extra_parameters.items():
             extras.setdefault(key.lower(), value.lower())
         return short_digest(json.dumps(canonical, sort_keys=True, separators=(",", ":"), ensure_ascii=False))
+
+
+FIELD_TYPES = {spec.name: spec.type for spec in fields(SourceIdentity)}
 
 
 def is_index(value: object) -> bool:

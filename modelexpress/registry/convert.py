@@ -1,9 +1,7 @@
 """Between SourceIdentity and its message."""
 
-from dataclasses import fields
-
 from modelexpress import p2p_pb2
-from modelexpress.identity.source import SourceIdentity
+from modelexpress.identity.source import FIELD_TYPES, SourceIdentity
 
 
 def to_wire(identity: SourceIdentity | p2p_pb2.SourceIdentity) -> p2p_pb2.SourceIdentity:
@@ -11,5 +9,5 @@ def to_wire(identity: SourceIdentity | p2p_pb2.SourceIdentity) -> p2p_pb2.Source
 
 
 def from_wire(message: p2p_pb2.SourceIdentity) -> SourceIdentity:
-    values = {spec.name: getattr(message, spec.name) for spec in fields(SourceIdentity)}
+    values = {name: getattr(message, name) for name in FIELD_TYPES}
     return SourceIdentity(**{**values, "extra_parameters": dict(message.extra_parameters)})
