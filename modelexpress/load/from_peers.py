@@ -63,6 +63,8 @@ class _Attempt:
         self._transfer_seconds = 0.0
         self._gave_up = False  # On a replica that was still reading storage.
         self._refused_at_first = 0
+        # Before a large model is given up on, the sources that have failed get one more search.
+        self._may_retry, self._retry_now = request.is_large, False
 
     def run(self) -> Pulled | NeedsStorage:
         try:
@@ -115,7 +117,9 @@ class _Attempt:
     def _find(self) -> list[Source]:
         self._wanted.worker.require_open()
         try:
-            return [] if self._pulled else self._finder.find()
+            if self._pulled:
+                return []
+            return self._finder.find_again() if self._retry_now and self._finder.failures else self._finder.find()
         except OutageError as error:  # The wait for the claim decides how long an outage may last.
             raise NoSourceError(str(error), kind=error.kind) from None
 
@@ -159,7 +163,9 @@ class _Attempt:
         scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(self._finder.refused)) + place)
         answer = self._agree.on_text(lambda: claim.wait(scope) if target.is_leader else "")
         step, self._gave_up = claim.follow(scope, answer)
-        if step in (Next.ALONE, Next.OVERDUE):
+        self._retry_now = self._may_retry and step in (Next.OURS, Next.ALONE)
+        self._may_retry &= not self._retry_now
+        if step in (Next.ALONE, Next.OVERDUE) and not self._retry_now:
             raise self._no_peers(reason, kind)
 
     def _stop_if_waiting_is_vain(self, reason: str) -> None:

@@ -38,7 +38,7 @@ class StorageClaim:
             request, self._ask_while_waiting, self._is_at_work, time.monotonic, patience=0, limit=limit
         )
         self._created = time.monotonic()
-        self._renewal = contextlib.ExitStack()
+        self._renewal: contextlib.ExitStack | None = None
 
     def wait(self, scope: str) -> str:
         """Only for the leader. Returns what to do next and whom we wait for, which `follow` gives to every rank."""
@@ -67,6 +67,8 @@ class StorageClaim:
         """Returns what to do next, and whether the replica has given up on a holder that was at work."""
         step, gave_up, holder = answer.split(" ", 2)
         self._request.scope, self.is_ours = scope, step == Next.OURS
+        if self.is_ours and self._is_leader:
+            self.start_renewing()  # The last search may take longer than the lease.
         if step in (Next.WAIT, Next.SEARCH):
             self._status.waiting(holder)
         return Next(step), gave_up == "1" or step == Next.OVERDUE
@@ -79,8 +81,11 @@ class StorageClaim:
 
     def start_renewing(self) -> None:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""
+        if self._renewal:
+            return
         done, owner, at_work = threading.Event(), self._request.owner, self._worker.server.at_work
-        self._request.waiting_for = owner
+        renewal = self._copy_of_request()
+        renewal.waiting_for = owner
 
         def renew() -> None:
             activity = Activity(usage(), time.monotonic(), self._settings.storage_stall_timeout)
@@ -88,7 +93,7 @@ class StorageClaim:
                 if activity.is_at_work(usage(), time.monotonic()):
                     at_work.add(owner)
                     with contextlib.suppress(RegistryError):
-                        self._call(self._request)
+                        self._call(renewal)
                 else:
                     at_work.discard(owner)
                 done.wait(RENEW_SECONDS)
@@ -96,22 +101,27 @@ class StorageClaim:
 
         thread = threading.Thread(target=renew, name="mx-claim", daemon=True)
         thread.start()
+        self._renewal = contextlib.ExitStack()
         self._renewal.callback(thread.join, self._registry.patience)
         self._renewal.callback(done.set)
 
     def stop_renewing(self) -> None:
-        self._renewal.close()
+        renewal, self._renewal = self._renewal, None
+        if renewal:
+            renewal.close()
 
     def release(self, *, abandon: bool = False) -> None:
         """Does nothing unless the claim is ours. To `abandon` it sends all waiters to storage at once."""
         self.stop_renewing()
         was_ours, self.is_ours = self.is_ours, False
         if was_ours and self._is_leader:
-            request = ClaimRequest()
-            request.CopyFrom(self._request)
+            request = self._copy_of_request()
             request.action = request.ABANDON if abandon else request.RELEASE
             with contextlib.suppress(RegistryError):
                 self._call(request)
+
+    def _copy_of_request(self) -> ClaimRequest:
+        return ClaimRequest.FromString(self._request.SerializeToString())
 
     def _ask_while_waiting(self, request: ClaimRequest) -> ClaimResponse:
         left = self._waiter.heard_at + self._waiter.patience - time.monotonic()

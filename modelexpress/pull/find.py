@@ -12,7 +12,7 @@ from modelexpress.errors import NoSourceError, OutageError, SourceError, Unprove
 from modelexpress.identity.checkpoint.revision import advice
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.store import PieceStore
-from modelexpress.pull.peer_client import Source
+from modelexpress.pull.peer_client import ANSWER_SECONDS, Source
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
@@ -24,6 +24,8 @@ _ASKED_AT_ONCE = 8
 _LISTED_AT_FIRST = 16
 _STRAGGLER_SECONDS = 0.05
 _GIVE_UP_SECONDS = 3
+# A source that is listed but silent may only be busy, as while its engine compiles.
+_SILENCE_SECONDS = 15
 
 
 class Finder:
@@ -46,6 +48,20 @@ class Finder:
             if untried or len(listed) < _LISTED_AT_FIRST:
                 break
         raise self.nothing_left()
+
+    def find_again(self) -> list[Source]:
+        """Gives the sources that have failed a second chance, and those that are silent some time."""
+        deadline, before = time.monotonic() + _SILENCE_SECONDS, dict(self.failures)
+        while True:
+            began = time.monotonic()
+            for name in [name for name, why in self.failures.items() if why not in self.refused.values()]:
+                del self.failures[name]
+            try:
+                return self.find()
+            except (NoSourceError, OutageError):
+                self.failures.update(before)
+                if not began + ANSWER_SECONDS <= time.monotonic() < deadline:
+                    raise self.nothing_left() from None
 
     def with_same_layout(self, sources: list[Source], weights: PieceStore) -> list[Source]:
         refused: dict[str, str] = {}  # By layout digest, so that each layout is fetched once.

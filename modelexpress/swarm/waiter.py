@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
-from modelexpress.errors import OutageError
+from modelexpress.errors import OutageError, RegistryError
 from modelexpress.wire.swarm_pb2 import ClaimRequest, ClaimResponse
 
 # After a holder dies, a replica with no storage gives the others this long to take over.
@@ -38,10 +38,12 @@ class Waiter:
             answer = self.ask_registry(self.request)
             self.heard_at = self.clock()
             return self._decide(answer)
-        except OutageError:
+        except RegistryError as error:
             holder = self.request.waiting_for
             if holder and not self._is_overdue() and self.is_at_work(holder):
                 self.heard_at = self.clock()
+            elif not isinstance(error, OutageError):
+                raise
             return Next.WAIT if self.clock() - self.heard_at < self.patience else Next.ALONE
 
     def _decide(self, answer: ClaimResponse) -> Next:

@@ -5,11 +5,13 @@ import logging
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import modelexpress as mx
-from modelexpress.load import status
+from modelexpress.load import from_peers, status
 from modelexpress.pull.find import Finder
 from modelexpress.registry.client.connection import for_commands
 from modelexpress.registry.client.trust import Trust
@@ -73,6 +75,77 @@ def test_a_load_that_begins_in_an_outage_waits_for_the_registry(registry, spawn)
     time.sleep(6)  # A small model would have been read from storage by now.
     registry.signal(signal.SIGCONT)
     assert target.finish().origin == "peer"
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN])
+def test_a_call_that_a_proxy_breaks_off_is_repeated(registry, new_peer, stack, code):
+    """The proxy is a stand-in. It fails its first call with the status that gRPC gives a reset stream."""
+    new_peer(transport="tcp").share(IDENTITY, 0, random_weights(1))
+    channel, failures = stack.enter_context(grpc.insecure_channel(registry.address)), [code]
+
+    class Proxy(grpc.GenericRpcHandler):
+        def service(self, call):
+            def answer(request, context):
+                if failures:
+                    context.abort(failures.pop(), "the stream was reset")
+                return channel.unary_unary(call.method)(request, 10)
+
+            return None if call.method.endswith("/Attend") else grpc.unary_unary_rpc_method_handler(answer)
+
+    proxy = grpc.server(ThreadPoolExecutor(4), [Proxy()])
+    address = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
+    proxy.start()
+    stack.callback(proxy.stop, None)
+    assert new_peer(transport="tcp", server_address=address).load(IDENTITY, 0, random_weights(0)).origin == "peer"
+    assert not failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("require_peers", [False, True])
+def test_a_large_model_outlasts_a_pause_of_its_only_source(registry, spawn, new_peer, monkeypatch, require_peers):
+    monkeypatch.setattr(from_peers, "_LARGE_BYTES", 1)
+    source, nothing_left, failed_searches = spawn(Worker, transport="tcp"), Finder.nothing_left, []
+
+    def resume_after_two_searches(finder):
+        failed_searches.append(error := nothing_left(finder))
+        if len(failed_searches) == 2:  # Without more time, the second would be the last.
+            source.signal(signal.SIGCONT)
+        return error
+
+    monkeypatch.setattr(Finder, "nothing_left", resume_after_two_searches)
+    peer = new_peer(transport="tcp", require_peers=require_peers)
+    source.share(1)
+    source.signal(signal.SIGSTOP)
+    assert peer.load(IDENTITY, 0, random_weights(0), fallback=lambda: None).origin == "peer"
+    assert "no answer in time" in str(failed_searches[0])
+
+
+def test_a_source_that_fails_a_large_model_twice_is_given_up(registry, spawn, new_peer, monkeypatch):
+    monkeypatch.setattr(from_peers, "_LARGE_BYTES", 1)
+    (source := spawn(Worker, transport="tcp")).share(1)
+    source.flip_a_bit()
+    report = new_peer(transport="tcp").load(IDENTITY, 0, random_weights(0), fallback=lambda: None)
+    assert report.origin == "storage" and "failed its digest check" in report.reason
+
+
+@pytest.mark.slow
+def test_a_claim_is_kept_through_a_slow_last_search(registry, spawn, new_peer, tmp_path, monkeypatch):
+    waiter, find, searches = spawn(Worker, transport="tcp"), Finder.find, []
+    waiter.finish()
+
+    def find_slowly_with_the_claim(finder):
+        searches.append(finder)
+        if len(searches) == 2:
+            waiter.begin("load", 1, note=tmp_path / "reads")
+            wait_until(lambda: (tmp_path / "reads").exists() or waited() > LEASE_SECONDS + 2, 30)
+        return find(finder)
+
+    def waited():
+        return max((load["seconds"] for load in listed_loads() if load["upstreams"]), default=0)
+
+    monkeypatch.setattr(Finder, "find", find_slowly_with_the_claim)
+    report = new_peer(transport="tcp").load(IDENTITY, 0, random_weights(1), fallback=lambda: None)
+    assert (report.origin, waiter.finish().origin) == ("storage", "peer")
 
 
 @pytest.mark.slow

@@ -2,9 +2,11 @@
 
 import pytest
 
+from modelexpress.errors import TokenError
 from modelexpress.load.activity import Activity, Usage
 from modelexpress.swarm.claim import LEASE_SECONDS, Claim
 from modelexpress.swarm.recovery import Recovery
+from modelexpress.swarm.waiter import Next, Waiter
 from modelexpress.wire.swarm_pb2 import ClaimRequest
 from tests.support.schedules import Fleet, check
 
@@ -48,6 +50,18 @@ def test_a_pause_starts_a_recovery_that_is_longer_for_a_large_model():
     for now[0] in [1, 2, *range(10, 30)]:
         seen.append((recovery.is_under_way(), recovery.is_under_way(is_large=True)))
     assert seen == [(False, False)] * 2 + [(True, True)] * 3 + [(False, True)] * 14 + [(False, False)] * 3
+
+
+def test_a_waiter_that_the_registry_refuses_waits_for_as_long_as_the_holder_works():
+    def refuse(request):
+        raise TokenError("one registry replica has yet to get the new token")
+
+    at_work = {"a"}
+    waiter = Waiter(ClaimRequest(owner="b", waiting_for="a"), refuse, at_work.__contains__, lambda: 0, patience=30)
+    assert waiter.step() == Next.WAIT
+    at_work.clear()
+    with pytest.raises(TokenError):
+        waiter.step()
 
 
 def test_twenty_waiters_sit_out_a_load_of_fifteen_minutes():

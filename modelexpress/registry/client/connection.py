@@ -29,7 +29,8 @@ _PATIENCE_WHEN_DOWN = 0.3
 # Time for another registry replica to take over, or for the store to restart. A start may lose 5 s in all.
 _RETRY_SECONDS = 3
 _LONGEST_TIMEOUT = 20
-_OUTAGES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+# gRPC gives the last two to a call that a proxy or a dying server breaks off. No refusal of ours has them.
+_OUTAGES = [grpc.StatusCode[name] for name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "INTERNAL", "UNKNOWN")]
 
 
 class Connection:
