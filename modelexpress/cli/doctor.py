@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.access import hosts, tls, tokens
-from modelexpress.errors import ModelExpressError, RegistryError, TokenError
+from modelexpress.errors import BusyError, ModelExpressError, RegistryError, TokenError
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
 from modelexpress.settings import Address, Settings
@@ -100,6 +100,8 @@ def _peer(registry: Connection, settings: Settings) -> Check:
         return Check("peer", "warn", "none is listed yet. Run this again once a replica has started.")
     if not (failures := [f"{address}: {why}" for address, why in tried.items() if why]):
         return Check("peer", "ok", f"read from {', '.join(tried)}")
+    if all(isinstance(why, BusyError) for why in tried.values() if why):
+        return Check("peer", "warn", f"{'; '.join(failures)}. Run this again once those have loaded.")
     remedy = "Allow traffic between workers on the 64 ports from MX_WORKER_GRPC_PORT and from MX_WORKER_DATA_PORT."
     return Check("peer", "fail" if len(failures) == len(tried) else "warn", f"{'; '.join(failures)}. {remedy}")
 

@@ -13,7 +13,7 @@ from modelexpress.transport.tcp.link import read_first_byte
 _LISTED, _TRIED = 256, 3
 
 
-def try_sources(registry: Connection, trust: Trust) -> dict[str, str]:
+def try_sources(registry: Connection, trust: Trust) -> dict[str, SourceError | None]:
     """What went wrong with each of a few sources, by its address, or nothing. Those on other hosts come first."""
     listing = registry.call("ListSources", pb.ListSourcesRequest(status_filter=pb.SOURCE_STATUS_READY, limit=_LISTED))
     by_host = {
@@ -21,7 +21,7 @@ def try_sources(registry: Connection, trust: Trust) -> dict[str, str]:
     }
     refs = [ref for host, ref in by_host.items() if host != host_label()] or list(by_host.values())
 
-    def try_one(ref: pb.SourceInstanceRef) -> tuple[str, str]:
+    def try_one(ref: pb.SourceInstanceRef) -> tuple[str, SourceError | None]:
         request = pb.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
         client = PeerClient(ref.worker_id, registry.call("GetMetadata", request).worker.worker_grpc_endpoint, trust)
         try:
@@ -29,7 +29,7 @@ def try_sources(registry: Connection, trust: Trust) -> dict[str, str]:
                 if lease.grant.HasField("tcp"):
                     read_first_byte(client.address.host, lease.grant.tcp, trust.settings)
         except SourceError as error:
-            return client.endpoint, str(error)
-        return client.endpoint, ""
+            return client.endpoint, error
+        return client.endpoint, None
 
     return dict(on_each(try_one, refs[:_TRIED]))

@@ -40,7 +40,7 @@ def wait(model: str, replicas: int, timeout: float, as_json: bool) -> None:
     registry, deadline, said = for_commands(Settings()), time.monotonic() + timeout, ""
     while True:
         try:
-            sources = describe_fleet(registry, model)
+            sources = _meant(describe_fleet(registry, model.rstrip("/")), model)
             lack = _lack(sources, replicas)
         except OutageError as error:
             lack = str(error)
@@ -51,6 +51,13 @@ def wait(model: str, replicas: int, timeout: float, as_json: bool) -> None:
         if lack != said:
             print(f"waiting: {plain(said := lack)}", file=sys.stderr, flush=True)
         time.sleep(min(_WATCH_SECONDS, timeout))
+
+
+def _meant(sources: list[Json], model: str) -> list[Json]:
+    """`org/model-base` must not stand in for `org/model`, nor hold it up."""
+    name = f"/{model.strip('/')}".lower()
+    named = [source for source in sources if f"/{source['model_name'].rstrip('/')}".lower().endswith(name)]
+    return named if named or "/" in model.strip("/") else sources
 
 
 def _lack(sources: Sequence[Json], replicas: int) -> str:

@@ -17,7 +17,7 @@ from modelexpress.registry import labels
 from modelexpress.registry.client.connection import for_commands
 from modelexpress.version import VERSION
 from tests.cli.test_visibility import EP, command, publish
-from tests.load.test_fleet import cold_start
+from tests.load.test_fleet import cold_start, full_source  # noqa: F401
 from tests.support.processes import MODELEXPRESS, finish_all, run_command, wait_until
 from tests.support.workers import IDENTITY, listed_loads, random_weights
 
@@ -68,6 +68,25 @@ def test_the_old_version_of_a_model_does_not_count_towards_the_new(registry, new
     assert "2 whole replica" in command("sources", IDENTITY.mx_source_id, "--wait", 2, "--timeout", 0)
     with pytest.raises(RegistryError, match="no such model"):
         command("sources", "another", "--wait", 1, "--timeout", 0)
+
+
+def test_a_model_with_a_longer_name_neither_opens_nor_blocks_the_gate(registry):
+    publish(dataclasses.replace(IDENTITY, model_name="org/model-base"), "base")
+    with pytest.raises(RegistryError, match="no such model"):
+        command("sources", "org/model", "--wait", 1, "--timeout", 0)
+    assert "1 whole replica" in command("sources", "base", "--wait", 1, "--timeout", 0)
+    for name in "ab":
+        publish(IDENTITY, name)
+    for name in ("org/model", "Model", "org/model/"):
+        assert "2 whole replica" in command("sources", name, "--wait", 2, "--timeout", 0)
+
+
+def test_doctor_does_not_blame_the_network_for_a_source_that_is_busy(full_source):  # noqa: F811
+    (lease, *_), _ = full_source
+    lease.report("tcp", 0)
+    with contextlib.closing(for_commands(mx.Settings())) as connection:
+        check = doctor._peer(connection, mx.Settings())
+    assert check.status == "warn" and "limit of 32 readers" in check.detail and "Allow traffic" not in check.detail
 
 
 def test_doctor_reads_from_a_peer_and_names_the_port_that_it_cannot_reach(registry, new_peer):
