@@ -4,7 +4,7 @@ image:
   # The chart's appVersion if empty. It may end in @sha256:...
   tag: ""
   pullPolicy: IfNotPresent
-# Names of Secrets, for the registry's image and Valkey's.
+# Secrets, as `- NAME` or `- name: NAME`, for the registry's image and Valkey's.
 imagePullSecrets: []
 
 auth:

@@ -11,7 +11,7 @@ DEFAULT_REGISTRY_PORT = 8001
 _TLS_SCHEMES = ("https", "grpcs")
 _SCHEMES = ("", "http", "grpc", "tcp", "dns", "passthrough", "ipv4", "ipv6", *_TLS_SCHEMES)
 # gRPC's own schemes need no slashes, but `dns:8001` is a host and a port.
-_SCHEME = r"([a-z][\w+.-]*):/{2,3}|(dns|ipv4|ipv6|unix|unix-abstract|vsock):(?![0-9]+/?$)"
+_SCHEME = r"([a-z][\w+.-]*):/{2,3}|(dns|ipv4|ipv6|unix|unix-abstract|vsock):(?![0-9]+/?$)/?"
 _EXPECTED = "expected host:port with a port from 1 to 65535, such as registry:8001"
 
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 from modelexpress import limits
 from modelexpress.errors import SettingsError
-from modelexpress.settings.environment import clean
+from modelexpress.settings.environment import clean, require_expanded
 
 ACCOUNT_PREFIX = "system:serviceaccount:"
 TOKEN_PATTERN = r"[!-~]+"
 
 _ON = ("true", "t", "yes", "y", "on", "1", "enable", "enabled")
 _OFF = ("false", "f", "no", "n", "off", "0", "disable", "disabled")
-_NO_LIMIT = ("none", "off", "never", "unlimited", "inf", "infinite", "infinity")
+_NO_LIMIT = ("none", "off", "false", "disabled", "never", "unlimited", "inf", "infinite", "infinity")
 _NUMBER = r"(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _LONGEST_SECONDS = 1e6
 _SECONDS_IN = {
@@ -32,7 +32,7 @@ _SECONDS_IN = {
 _LEVELS = {
     name: level
     for level, names in [
-        ("DEBUG", "debug trace verbose 10"),
+        ("DEBUG", "debug trace verbose all notset 10"),
         ("INFO", "info information notice 20"),
         ("WARNING", "warning warn 30"),
         ("ERROR", "error err 40"),
@@ -97,7 +97,7 @@ def rate(value: object) -> int:
     """Bytes a second, or 0 for no cap."""
     if is_no_limit(value):
         return 0
-    text = str(value).strip()
+    text = re.sub(r" ?/ ?", "/", str(value).strip())
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(i?))?(b|bits?|bytes?)?(/s|/sec|ps)?", text, re.IGNORECASE)
     if not match:
         raise SettingsError("expected a rate such as 500MB/s, 2GiB/s, 500Mi or 10Gbit/s")
@@ -159,6 +159,7 @@ def topology(value: object) -> str:
         key, _, label = map(clean, pair.partition(equals))
         if not key or equals not in pair or "=" in key + label:
             raise expected
+        require_expanded(label)
         if label and labels.setdefault(key, label) != label:
             raise SettingsError(f"{key} has two values")
     if len(labels) > 32:

@@ -65,6 +65,27 @@ def test_a_misspelt_or_wrong_value_is_refused(values, message):
         render(**values)
 
 
+def test_a_key_with_nothing_under_it_counts_as_empty():
+    """That is what is left when the lines below a key are commented out, and Helm then drops the key's default."""
+
+    def emptied(values):
+        is_empty = {key: value in ("", [], {}) for key, value in values.items()}
+        return {k: None if is_empty[k] else emptied(v) if isinstance(v, dict) else v for k, v in values.items()}
+
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    values["image"]["repository"], values["auth"]["existingSecret"], values["monitoring"]["enabled"] = "a/b", "s", True
+    assert render(**emptied(values)) == render(**values)
+
+
+def test_values_as_kubernetes_writes_them():
+    items = render(
+        imagePullSecrets=[{"name": "a"}, "b"], auth={"serviceAccounts": ["system:serviceaccount:a:b", "c/d"]}
+    )
+    for deployment in of_kind(items, "Deployment"):
+        assert deployment["spec"]["template"]["spec"]["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    assert mx.Settings(service_accounts=pod_of(items, "registry").env["MX_SERVICE_ACCOUNTS"]).accounts == ["a:b", "c:d"]
+
+
 def test_values_stay_text():
     items = render(
         release="no",

@@ -9,7 +9,8 @@ import pytest
 
 import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
-from modelexpress.registry.client.connection import for_commands
+from modelexpress.registry.client.connection import Connection
+from modelexpress.settings import Address
 from modelexpress.threads import on_each
 from tests.support.network import enter
 from tests.support.processes import MODELEXPRESS
@@ -32,9 +33,8 @@ class Caller:
 
     def connect(self, count):
         settings = mx.Settings(server_address="dns:///registry.test:8001")
-        self._connections = [for_commands(settings) for _ in range(count)]
-        for connection in self._connections:
-            connection.timeout = 2  # As a worker's.
+        address = Address.parse(settings.server_address)
+        self._connections = [Connection(address, settings, timeout=2) for _ in range(count)]  # As a worker's.
         return self._connections[0].worker_host()
 
     def replicas_reached(self):

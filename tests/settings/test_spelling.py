@@ -77,7 +77,7 @@ def test_a_placeholder_for_the_revision_turns_peers_off_and_does_not_stop_the_st
 
 ACCEPTED = [
     ("stall_timeout", 90, ["90", "90s", "90 seconds", "1.5m", "1m30s", "1 min 30 sec", "90000ms", "9e+01", "0.025H"]),
-    ("transfer_timeout", None, ["none", "OFF", "inf", "unlimited"]),
+    ("transfer_timeout", None, ["none", "OFF", "inf", "unlimited", "false", "disabled"]),
     ("wait_timeout", 0, ["0", "0s"]),
     ("tls_dir", os.path.expanduser("~/tls"), ["~/tls"]),
     ("require_peers", True, ["True", "yes", "Y", "ON", "1", "enabled"]),
@@ -85,11 +85,11 @@ ACCEPTED = [
     ("metrics_port", 9401, [":9401", "9401/TCP", "9401.0"]),
     ("worker_grpc_port", 0, ["tcp://10.0.0.1:6555", "tcp://[fd00::1]:6555"]),
     ("log_level", "WARNING", ["warn", "Warning", "30"]),
-    ("log_level", "DEBUG", ["trace"]),
+    ("log_level", "DEBUG", ["trace", "all", "NOTSET"]),
     ("log_level", "CRITICAL", ["critical", "FATAL", "off"]),
     ("max_upload_rate", 500 << 20, ["500Mi", "500Mi/s", "500 MiB/s", "524288000", "5.24288e+08"]),
-    ("max_upload_rate", 125_000_000, ["1Gbps", "1 gbit/s", "1000Mbit", "125MBps", "125 MB/sec"]),
-    ("max_upload_rate", 0, ["0", "none", "off"]),
+    ("max_upload_rate", 125_000_000, ["1Gbps", "1 gbit/s", "1000Mbit", "125MBps", "125 MB/sec", "125 MB / s"]),
+    ("max_upload_rate", 0, ["0", "none", "off", "false"]),
     ("worker_host", "10.0.0.1", ["10.0.0.1,fd00::1", "10.0.0.1 fd00::1 ", "10.0.0.1/24"]),
     ("worker_host", "fd00::1", ["fd00::1,10.0.0.1", "[fd00::1]"]),
     (
@@ -125,7 +125,10 @@ def test_values_as_python_writes_them(tmp_path):
     ("address", "texts"),
     [
         (("registry", 9, False), ["dns:///registry:9", "dns://registry:9", "dns:registry:9", "DNS:///registry:9/"]),
-        (("registry", 9, False), ["grpc://registry:9", "HTTP://registry:9", "passthrough:///registry:9"]),
+        (
+            ("registry", 9, False),
+            ["dns:/registry:9", "grpc://registry:9", "HTTP://registry:9", "passthrough:///registry:9"],
+        ),
         (("registry", 9, True), ["HTTPS://registry:9", "grpcs://registry:9"]),
         (("10.0.0.1", 8001, False), ["tcp://10.0.0.1:8001", "ipv4:10.0.0.1:8001", "dns:///10.0.0.1"]),
         (("fd00::1", 8001, False), ["ipv6:[fd00::1]:8001", "dns:///[fd00::1]", "fd00::1"]),
@@ -147,6 +150,7 @@ def test_addresses(address, texts):
         ("MX_SERVER_ADDRESS", "unix:/run/mx.sock", "unix: addresses are not supported"),
         ("MX_SERVER_ADDRESS", "xds:///registry", "xds: addresses are not supported"),
         ("MX_SERVER_ADDRESS", "registry.$(NAMESPACE):9", "$(NAMESPACE) is a placeholder"),
+        ("MX_TOPOLOGY", "rack=1,zone=$ZONE", "$ZONE is a placeholder"),
         ("MX_WORKER_HOST", "10.0.0.1 172.17.0.1", "several hosts"),
         ("MX_WORKER_HOST", "[::]", "at which other hosts reach this one"),
         ("MX_MAX_UPLOAD_RATE", "10G", "write 10GB/s or 10Gbit/s"),

@@ -24,7 +24,7 @@ securityContext: {{ toJson $values.podSecurityContext }}
 {{- with $values.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
-  - name: {{ quote . }}
+  - name: {{ if kindIs "map" . }}{{ quote .name }}{{ else }}{{ quote . }}{{ end }}
   {{- end }}
 {{- end }}
 {{- range $field, $value := pick (get $values (last .)) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}

@@ -24,7 +24,7 @@ spec:
       labels:
         {{- include "modelexpress.selector" $self | nindent 8 }}
       {{- /* The checksum restarts the pods when the URL in the Secret changes. */}}
-      annotations: {{ merge (dict "checksum/store" (sha256sum $store.url)) $registry.podAnnotations | toJson }}
+      annotations: {{ merge (dict "checksum/store" (sha256sum ($store.url | default ""))) ($registry.podAnnotations | default dict) | toJson }}
     spec:
       {{- include "modelexpress.pod" $self | nindent 6 }}
       serviceAccountName: {{ include "modelexpress.name" $self }}

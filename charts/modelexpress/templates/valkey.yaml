@@ -15,7 +15,7 @@ spec:
     metadata:
       labels:
         {{- include "modelexpress.selector" $self | nindent 8 }}
-      annotations: {{ toJson .Values.valkey.podAnnotations }}
+      annotations: {{ .Values.valkey.podAnnotations | default dict | toJson }}
     spec:
       {{- include "modelexpress.pod" $self | nindent 6 }}
       automountServiceAccountToken: false

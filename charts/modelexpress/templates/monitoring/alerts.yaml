@@ -7,7 +7,7 @@ kind: PrometheusRule
 metadata:
   name: {{ include "modelexpress.name" (list . "alerts") }}
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ .Values.monitoring.labels | default dict | toJson }}
 spec:
   groups:
     - name: modelexpress-registry

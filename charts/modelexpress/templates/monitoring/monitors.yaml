@@ -4,7 +4,7 @@ kind: ServiceMonitor
 metadata:
   name: {{ include "modelexpress.name" (list . "registry") }}
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ .Values.monitoring.labels | default dict | toJson }}
 spec:
   selector:
     matchLabels:
@@ -21,7 +21,7 @@ kind: PodMonitor
 metadata:
   name: {{ include "modelexpress.name" (list . "workers") }}
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ .Values.monitoring.labels | default dict | toJson }}
 spec:
   namespaceSelector:
     matchNames: {{ include "modelexpress.workerNamespaces" . }}
