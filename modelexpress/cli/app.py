@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and the registry stay light."""
 
 import gc
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -84,6 +85,8 @@ def verify(
         raise typer.Exit(0 if running.run([*filter(None, [model]), *context.args], against, tolerance) else 1)
     if not model:
         raise SettingsError("name a model to start twice, or compare running replicas with: verify URL --against URL")
+    if not importlib.util.find_spec("vllm"):  # Otherwise the error would name only the first of its dependencies.
+        raise ModuleNotFoundError(name="vllm")
     from modelexpress.cli.verify import started
 
     raise typer.Exit(0 if started.run(model, context.args, tolerance, start_timeout) else 1)

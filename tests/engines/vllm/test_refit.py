@@ -13,7 +13,7 @@ from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.checkpoints import without_weights
 from tests.engines.vllm.loading import listed
 from tests.engines.vllm.ranks import reduce_like_a_server
-from tests.engines.vllm.test_generation import TP2_EP, origins
+from tests.engines.vllm.test_generation import TP2_EP, flip_bits, origins
 from tests.engines.vllm.training import (
     REFIT,
     failure_of_prefetch,
@@ -25,7 +25,7 @@ from tests.engines.vllm.training import (
     update,
 )
 from tests.refit.parties import TrainerRank
-from tests.support.processes import RemoteError
+from tests.support.processes import RemoteError, wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
 
@@ -235,10 +235,17 @@ def test_a_new_replica_joins_from_the_trainer_or_not_at_all(checkpoint, trainers
     assert origins(second) == [["peer"]] * 2 and second.answers() == first.answers()
     assert second.run(reported_version) == ["3", "3"]
 
-    first.kill()
     second.kill()
+    first.run(flip_bits, "w2_weight")
+    pinned = {"env": {"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "3"}, "pipeline_parallel_size": 2}
     with pytest.raises(RemoteError, match=r"nobody can supply version 3 of run.* holds 4"):
-        start(checkpoint("moe"), env={"MX_RUN": "run@3", "MX_STALL_TIMEOUT": "3"}, pipeline_parallel_size=2)
+        start(checkpoint("moe"), **pinned)
+
+    served = re.search(r" id=(\w+)", first.load_lines()[0][0])[1]
+    first.kill()
+    wait_until(lambda: served not in dict(listed()))
+    with pytest.raises(RemoteError, match=r"no replica serves run@3.* holds 4"):
+        start(checkpoint("moe"), **pinned)
 
 
 def test_a_replica_that_quantises_as_it_loads_joins_from_the_trainer(checkpoint, trainers, start, expected):
