@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import threading
 from typing import Any
 
@@ -37,12 +38,25 @@ def _after_resolving(result: None, server_args: Any) -> None:
     on_sigterm = "sglang.srt.managers.tokenizer_manager.SignalHandler.sigterm_handler"
     HookRegistry.register(on_sigterm, _begin_draining, HookType.BEFORE)
     HookRegistry.register("sglang.srt.utils.kill_process_tree", _drain_before_killing, HookType.BEFORE)
+    HookRegistry.register("uvicorn.Server.run", _drain_on_unhandled_sigterm, HookType.BEFORE)
     HookRegistry.apply_hooks()
 
 
 def _begin_draining(*args: object, **kwargs: object) -> None:
     """In a thread, since the server's requests finish meanwhile."""
     threading.Thread(target=drain_ranks, args=[lambda: [os.getpid()]], name="mx-drain", daemon=True).start()
+
+
+def _drain_on_unhandled_sigterm(*args: object, **kwargs: object) -> None:
+    """Until its first request SGLang has no handler, so Uvicorn ends this process, and the ranks die with it."""
+
+    def drain_and_end(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        drain_ranks(lambda: [os.getpid()])
+        signal.raise_signal(number)
+
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, drain_and_end)
 
 
 def _drain_before_killing(parent_pid: int | None, *args: object, **kwargs: object) -> None:
