@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from modelexpress.errors import ModelExpressError, SettingsError
-from modelexpress.settings import DEFAULT_REGISTRY_PORT, Settings
+from modelexpress.settings import DEFAULT_REGISTRY_PORT, Settings, values
 from modelexpress.text import plain
 from modelexpress.version import VERSION
 
@@ -128,7 +128,7 @@ def sources(
         int | None,
         typer.Option(min=1, metavar="REPLICAS", help="Wait until the newest id has this many whole replicas."),
     ] = None,
-    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="When --wait gives up and exits 1.")] = 3600,
+    timeout: Annotated[str, typer.Option(metavar="SECONDS", help="When --wait gives up and exits 1.")] = "3600",
     as_json: _Json = False,
 ) -> None:
     """Show who serves what, who is loading, and why a replica read storage."""
@@ -137,7 +137,7 @@ def sources(
     from modelexpress.cli import sources
 
     if wait:
-        sources.wait(model.strip(), wait, timeout, as_json)
+        sources.wait(model.strip(), wait, _seconds(timeout), as_json)
     else:
         sources.run(model.strip(), watch, as_json)
 
@@ -145,17 +145,14 @@ def sources(
 @app.command()
 def drain(
     timeout: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1e6, metavar="SECONDS", help="How long readers may take.", show_default="MX_DRAIN_TIMEOUT"
-        ),
-    ] = None,
+        str, typer.Option(metavar="SECONDS", help="How long readers may take.", show_default="MX_DRAIN_TIMEOUT")
+    ] = "",
     pid: Annotated[int | None, typer.Option(min=1, help="Only this process and its descendants.")] = None,
 ) -> None:
     """Stop this pod's sources once their readers have finished. The engine goes on serving requests."""
     from modelexpress.serve.drain import drain_workers
 
-    drained = drain_workers(Settings().drain_timeout if timeout is None else timeout, pid)
+    drained = drain_workers(_seconds(timeout) if timeout else Settings().drain_timeout, pid)
     print(f"drained {len(drained)} worker(s)")
     for worker in drained:
         if worker.problem:
@@ -197,6 +194,14 @@ def selftest(
         selftest.listen(port)
     elif not selftest.run(source, port, gigabytes, as_json):
         raise typer.Exit(1)
+
+
+def _seconds(timeout: str) -> float:
+    """Those who know kubectl write 120s or 10m."""
+    try:
+        return values.seconds_or_zero(timeout.strip())
+    except SettingsError as error:
+        raise SettingsError(f"--timeout {timeout} is invalid: {error}") from None
 
 
 def main() -> None:

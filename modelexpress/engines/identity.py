@@ -4,16 +4,20 @@ Fields are read directly. One that is missing turns peers off, since a default c
 """
 
 import contextlib
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import NamedTuple
 
 from modelexpress.engines.checkpoint import Checkpoint
+from modelexpress.engines.unknown import for_identity
 from modelexpress.errors import IdentityError
 from modelexpress.identity.source import Framework, SourceIdentity
 from modelexpress.identity.values import setting_text
+
+log = logging.getLogger(__name__)
 
 Release = tuple[int, ...]
 
@@ -27,7 +31,7 @@ class Section:
     forbids_sharing: str = ""
     cause: str = ""  # Why they forbid it, with {} for the field's name.
     harmless: Collection[object] = ()  # The values at which they do not. By default, the one that the engine declares.
-    # If this is given, the sections of this path list every field, and any other field turns peers off.
+    # If this is given, the sections of this path list every field, and any other field goes into the id.
     others: str = ""
     only_for: str = ""  # A kind of model: "moe" or "draft".
     prefix: str = ""  # For the fields' names in the identity.
@@ -50,19 +54,24 @@ class Engine:
     releases: Sequence[tuple[Release, Release]] = ()  # Each range leaves out its end. With none, any release will do.
     releases_text: str = ""
     resolves_none_to_false: bool = False
+    # By path, every field that a config has in any of those releases.
+    known: Mapping[str, Collection[str]] = field(default_factory=dict)
+    _warnings: set[str] = field(default_factory=set)
 
     @property
     def version(self) -> str:
         return str(import_module(self.package).__version__)
 
-    def supported_release(self) -> Release:
-        release = _release(self.version)
-        if self.releases and not any(first <= release < end for first, end in self.releases):
+    def require_known_release(self) -> None:
+        if not self._is_known_release:
             raise IdentityError(
                 f"{self.name} {self.version} may have settings that change weights and that we do not know. "
                 f"Use {self.name} {self.releases_text}, or a newer modelexpress."
             )
-        return release
+
+    @property
+    def _is_known_release(self) -> bool:
+        return not self.releases or any(first <= _release(self.version) < end for first, end in self.releases)
 
     @contextlib.contextmanager
     def requiring_fields(self) -> Iterator[None]:
@@ -76,22 +85,37 @@ class Engine:
 
     def classify(self, read: Callable[[str], Config], **kinds: bool) -> dict[str, object]:
         """The settings that change this kind of model's bytes. Raises if the weights must not be shared."""
-        self.supported_release()
+        # A release after those that we know will do, if we can tell which of its settings are new.
+        if not (self.known and _release(self.version) >= self.releases[-1][1]):
+            self.require_known_release()
         settings: dict[str, object] = {}
         for section in self.sections:
             if (section.only_for and not kinds[section.only_for]) or (config := read(section.path)).values is None:
                 continue
-            if section.others and (unknown := set(config.declared) - set(self.classified(section.path))):
-                raise IdentityError(
-                    f"{self.name} has {section.path} settings whose effect we do not know: {sorted(unknown)}"
-                )
-            for name in self._existing(section.forbids_sharing):
+            for name in self._existing(section.forbids_sharing, config):
                 value = getattr(config.values, name)
                 if value not in section.harmless if section.harmless else self.changed(config, [name]):
                     raise IdentityError(f"{section.cause.format(name)}, so these weights are not shared")
-            changed = self.changed(config, self._existing(section.changes_bytes))
+            changed = self.changed(config, self._existing(section.changes_bytes, config))
             settings |= {section.prefix + name: value for name, value in changed.items()}
+        return settings | self._unknown_settings(read)
+
+    def _unknown_settings(self, read: Callable[[str], Config]) -> dict[str, object]:
+        known = {**self.known, **{s.path: self.classified(s.path) for s in self.sections if s.others}}
+        settings, names = dict[str, object](), []
+        for path, fields in known.items():
+            unknown = sorted(set((config := read(path)).declared) - set(fields))
+            names += [f"{path}.{name}" for name in unknown]
+            settings |= {f"{path}.{name}": value for name, value in for_identity(self.changed(config, unknown)).items()}
+        if names or not self._is_known_release:
+            listed = f" Settings that we do not know count in the id where they are set: {', '.join(names)}."
+            self._warn_once(f"{self.name} {self.version} is newer than we have tested.{listed if names else ''}")
         return settings
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s Run `modelexpress verify` before you rely on peers.", text)
 
     def classified(self, path: str) -> list[str]:
         lists = [f"{s.changes_bytes} {s.forbids_sharing} {s.others}" for s in self.sections if s.path == path]
@@ -106,9 +130,12 @@ class Engine:
                 changed[name] = value
         return changed
 
-    def _existing(self, names: str) -> list[str]:
+    def _existing(self, names: str, config: Config) -> list[str]:
+        """A later release may have dropped a field. If it has renamed or moved it, that is one we do not know."""
         entries = [entry.partition("@") for entry in names.split()]
-        return [name for name, _, since in entries if _release(since) <= self.supported_release()]
+        if not self._is_known_release:
+            return [name for name, _, _ in entries if name in config.declared]
+        return [name for name, _, since in entries if _release(since) <= _release(self.version)]
 
     def identity(
         self,

@@ -1,11 +1,13 @@
 """Walks a model's object graph and notes every tensor, plain value and class in it."""
 
+import array
+import ctypes
 import enum
 import functools
 import re
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +40,7 @@ _PROCESS_PACKAGES = (
 _NUMBERS = (bool, int, float, type(None))
 _LABELS = (str, bytes, complex, enum.Enum, np.generic, torch.dtype)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
+_BUFFERS = (bytearray, memoryview, array.array, ctypes.Array)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -66,7 +69,7 @@ class ModelContents:
         self.checkpointed: set[str] = set()  # The tensors that a state dict holds.
         self.values: dict[tuple[str, str], Slot] = {}  # By the owner's path and the step from it.
         self.owners: dict[str, Any] = {}
-        self.classes: dict[str, str] = {"": type(model).__name__}
+        self.classes: dict[str, str] = {"": type(model).__name__ + _settings_text(model)}
         self._names = re.compile(f"{_PROCESS_NAMES.pattern}|{scope.names}")
         self._engine_names = re.compile(scope.names)
         self._packages = tuple(f"{package}." for package in _PROCESS_PACKAGES + scope.packages)
@@ -84,7 +87,7 @@ class ModelContents:
         path, value = join(owner, step), slot.value
         registered = slot.kind == "registered"
         checkpointed = registered and slot.key not in slot.holder._non_persistent_buffers_set
-        if not isinstance(value, nn.Parameter | nn.Module):
+        if not isinstance(value, nn.Parameter | nn.Module | float):
             # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
             names = self._engine_names if checkpointed else self._names
             if isinstance(slot.key, str) and names.fullmatch(slot.key):
@@ -93,6 +96,8 @@ class ModelContents:
                 return
         if isinstance(value, np.ndarray):
             value = _from_numpy(path, value)
+        elif isinstance(value, _BUFFERS):
+            slot = slot._replace(kind="fixed", value=(value := bytes(value)))
         if isinstance(value, torch.Tensor):
             add_tensor(self.tensors, path, value)
             if checkpointed:
@@ -103,6 +108,9 @@ class ModelContents:
             is_handle = not isinstance(value, float) and _HANDLE_NAMES.fullmatch(str(slot.key))
             if not registered and not is_handle and "*" not in step:
                 self.values[owner, step] = slot
+            elif isinstance(value, float):  # It has no place of its own, so all such are compared together.
+                others = self.values[owner, step].value if (owner, step) in self.values else []
+                self.values[owner, step] = slot._replace(kind="fixed", value=sorted([*others, value]))
             return
         elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             self.values[owner, step] = slot._replace(value=f"<{value.__qualname__}>")
@@ -113,7 +121,7 @@ class ModelContents:
         elif isinstance(value, nn.Module) and self._seen.get(id(value), path) != path:
             self.classes[path] = f"the module at {self._seen[id(value)] or 'the root'}"
         elif not isinstance(value, (*_CONTAINERS, types.MethodType, functools.partial)):
-            self.classes[path] = type(value).__name__
+            self.classes[path] = type(value).__name__ + _settings_text(value)
         # Equal tuples may or may not be one object, which must not change the paths.
         if type(value) is tuple or id(value) not in self._seen:
             self._seen[id(value)] = path
@@ -140,12 +148,22 @@ def add_tensor(tensors: dict[str, torch.Tensor], path: str, tensor: torch.Tensor
         raise WeightsError(f"{path} names several tensors. Keep them in a list, or under string keys.")
 
 
-def _from_numpy(path: str, array: np.ndarray[Any, Any]) -> Any:
-    if array.dtype.kind not in "biufc":
-        return tuple(array.tolist()) if array.ndim else array.item()
-    if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
-        return array.tobytes()
-    return torch.from_numpy(array)
+def _torch_settings(kind: type) -> Collection[str]:
+    """What torch's own layers declare to be constant, such as their sizes."""
+    return vars(kind).get("__constants__", ()) if kind.__module__.startswith("torch.nn.") else ()
+
+
+def _settings_text(value: object) -> str:
+    settings = [f"{name}={vars(value).get(name)}" for name in _torch_settings(type(value))]
+    return f"({', '.join(settings)})" if settings else ""
+
+
+def _from_numpy(path: str, values: np.ndarray[Any, Any]) -> Any:
+    if values.dtype.kind not in "biufc":
+        return tuple(values.tolist()) if values.ndim else values.item()
+    if not values.flags.writeable or not values.dtype.isnative or min(values.strides, default=0) < 0:
+        return values.tobytes()
+    return torch.from_numpy(values)
 
 
 def _slots(owner: Any) -> Iterator[tuple[str, Slot]]:
@@ -181,6 +199,8 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Slot]]:
     if isinstance(owner, nn.Module):
         for table in _MODULE_TABLES:
             yield from ((f".{k}", Slot(owner, "registered", k, v)) for k, v in found.pop(table).items())
+        for name in (*_torch_settings(type(owner)), "_is_full_backward_hook"):
+            found.pop(name, None)
         for name in [name for name in found if "_hooks" in name and isinstance(found[name], dict)]:
             # Hooks are keyed by a counter that the whole process shares.
             found[name] = tuple(found[name].values())

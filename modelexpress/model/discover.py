@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -27,11 +27,13 @@ def discover(
     scope: Scope = Scope(),  # noqa: B008
     baseline: Baseline | None = None,
     facts: Mapping[str, str] | None = None,
+    left_out: Collection[str] = (),
 ) -> Weights:
-    """Without a baseline, every number and flag counts as state. `facts` join the layout."""
+    """Without a baseline, every number and flag counts as state. `facts` join the layout.
+    `left_out` names tensors that each process makes for itself."""
     with _collector_paused():
         if isinstance(model, nn.Module):
-            return _from_module(model, scope, baseline, facts or {})
+            return _from_module(model, scope, baseline, facts or {}, left_out)
         return _from_mapping(model)
 
 
@@ -79,13 +81,15 @@ def _from_mapping(model: Mapping[str, torch.Tensor]) -> Weights:
     return Weights(tensors, {})
 
 
-def _from_module(model: nn.Module, scope: Scope, baseline: Baseline | None, facts: Mapping[str, str]) -> Weights:
+def _from_module(
+    model: nn.Module, scope: Scope, baseline: Baseline | None, facts: Mapping[str, str], left_out: Collection[str]
+) -> Weights:
     contents = ModelContents(model, scope)
     is_address = _address_test(contents)
     tensors = {
         name: tensor
         for name, tensor in contents.tensors.items()
-        if name in contents.checkpointed or not _holds_pointers(tensor, is_address)
+        if name in contents.checkpointed or not (name in left_out or _holds_pointers(tensor, is_address))
     }
     scalars = Scalars(contents, baseline, is_address)
     derived = frozenset(tensors.keys() - contents.checkpointed)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import os
 import re
 import subprocess
 import sys
@@ -116,3 +117,9 @@ def test_a_missing_extra_is_named(arguments, missing, extra):
     script = f"import sys; sys.modules[{missing!r}] = None; from modelexpress.cli.app import main; main()"
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=120)
     assert result.returncode == 1 and f".[{extra}]" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_timeout_may_have_a_unit(registry):
+    assert run_command("drain", "--pid", os.getpid(), "--timeout=2m").returncode == 0
+    assert "gave up after --timeout 0.1 s" in run_command("sources", "--wait=1", "--timeout=100ms").stderr
+    assert "--timeout soon is invalid" in run_command("drain", "--timeout=soon").stderr

@@ -1,5 +1,6 @@
 """Fills and describes one SGLang model, as the target of a `Load`."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,14 +19,14 @@ from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
-from modelexpress.errors import IdentityError, SettingsError, WeightsError
+from modelexpress.errors import IdentityError, ModelExpressError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, vote
 from modelexpress.model.backup import Backup
+from modelexpress.model.build.record import Build, Leftovers, PlaceholderBuild, StorageBuild
 from modelexpress.model.contents import ModelContents
 from modelexpress.model.discover import discover
-from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -41,7 +42,8 @@ class SglangAdapter:
         self._load_config, self._model_config, self._device_config = load_config, model_config, device_config
         self._device = torch.device(device_config.device)
         self._storage = Storage(load_config, model_config, device_config)
-        self._baseline: Baseline | None = None
+        self._build: Build | None = None
+        self._leftovers = Leftovers()
         self._weights: Weights | None = None
         self._rotary: Backup | None = None
         self._holds_placeholders = False
@@ -70,8 +72,8 @@ class SglangAdapter:
         if not self._voters:
             raise IdentityError("a draft that runs on a part of a pipeline stage is not shared")
         self._revision = identity.revision
-        # These come before a vote, and not in `prepare`, whose post-processing may hold collectives.
-        self._baseline = Baseline.of(ModelContents(self.model, SCOPE))
+        # These may fail, so they come before a vote, and not in `prepare`, whose post-processing may hold collectives.
+        ModelContents(self.model, SCOPE)
         # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
         self._rotary = Backup(discover(nn.ModuleList(private.ROTARY_CACHE.imported().values()), SCOPE))
         return self.worker, identity, worker_rank()
@@ -81,11 +83,13 @@ class SglangAdapter:
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
         self._holds_placeholders = True
-        with set_default_torch_dtype(self._model_config.dtype):
+        self._build = build = PlaceholderBuild(self.model, SCOPE, hints)
+        with set_default_torch_dtype(self._model_config.dtype), build.trace:
             initialize_dummy_weights(self.model)
             post_load_weights(self.model)
             DefaultModelLoader.postprocess_weights(self.model, self._device)
         self._weights = self._discover()
+        build.require_filled_by(self._weights)
         return self._weights
 
     def adopt(self) -> None:
@@ -99,7 +103,9 @@ class SglangAdapter:
             self._rotary.restore()
         if self._holds_placeholders:
             empty_parameters(self.model)
-        self._rotary = self._weights = None
+        if isinstance(self._build, PlaceholderBuild):
+            self._leftovers = self._build.undo()
+        self._rotary = self._weights = self._build = None
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
         if self._holds_placeholders:
@@ -109,20 +115,24 @@ class SglangAdapter:
                 model_config=self._model_config, device_config=self._device_config
             )
             self._holds_placeholders = False
+        if to_share:
+            with contextlib.suppress(ModelExpressError):
+                self._build = attempt(lambda: StorageBuild(self.model, SCOPE))
         self._storage.read_into(self.model, reason)
+        self._leftovers.require_gone()
 
     def discover_loaded(self) -> Weights:
         self._storage.require_revision(self._revision)
         return self._discover()
 
     def _discover(self) -> Weights:
-        if self._baseline is None:
+        if self._build is None:
             raise WeightsError("the model could not be examined before it was filled")
         facts = {**model_facts(self.model, self._device), **self._storage.other_checkpoints(self.model)}
-        return discover(self.model, SCOPE, self._baseline, facts)
+        return self._build.discover(facts)
 
     def hints(self) -> Mapping[str, str]:
-        return {}
+        return self._build.hints() if self._build else {}
 
     def describe(self) -> tuple[str, str]:
         return describe_shard(), experts_held(self.model)

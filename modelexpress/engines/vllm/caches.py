@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def describe(config: Any, model_name: str) -> Description:
     """Runs before the model is built. Building edits equal configs alike, so they still give equal keys in vLLM."""
-    VLLM.supported_release()  # Another release may lack the private names below.
+    VLLM.require_known_release()  # Caches are code, and we follow how each release keys and stores them.
     from vllm.compilation import backends, caching, decorators
 
     install_hooks(config)

@@ -13,8 +13,6 @@ WRAPPED_LOADER = PrivateName(f"{_LOADERS}.modelexpress_loader", "_loader")
 ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT")
 # vLLM ties a head that equals the embeddings, and a target must tie as its source did.
 FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
-# DFlash drafts derive these buffers at the end of their own `load_weights`, which a target never runs.
-BUILD_DRAFT_BUFFERS = PrivateName("vllm.model_executor.models.qwen3_dflash", "_build_fused_kv_buffers")
 # vLLM limits the time of a start only if it has several API servers.
 API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
 

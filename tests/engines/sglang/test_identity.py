@@ -88,7 +88,7 @@ def test_every_named_field_exists_in_the_releases_that_it_is_marked_for():
             assert (name in identity._defaults(section.path)) == (IS_1_0 or not since), name
 
 
-def test_a_new_field_and_a_new_release_turn_peers_off(identity_of, monkeypatch):
+def test_a_new_release_and_a_field_that_cannot_be_read_turn_peers_off(identity_of, monkeypatch):
     with monkeypatch.context() as patch:
         declared = identity._defaults
         patch.setattr(identity, "_defaults", lambda path: declared(path) | {"novel_size": 1})

@@ -10,6 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tests.engines.vllm.preload  # noqa: F401  # isort: skip
+from vllm import envs
 from vllm.config import ParallelConfig
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
@@ -19,6 +20,7 @@ from modelexpress.engines.vllm.identity.derive import parallel_topology
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.source import SourceIdentity
 from tests.engines.vllm.checkpoints import make, sealed_and_weightless
+from tests.engines.vllm.known_settings import installed_settings
 from tests.support.processes import run_command
 
 pytestmark = pytest.mark.vllm
@@ -186,19 +188,66 @@ def test_every_field_of_the_parallel_config_is_classified_once():
     assert {field.name for field in dataclasses.fields(ParallelConfig)} - set(classified) == set()
 
 
-def test_a_missing_field_a_new_field_and_a_new_release_are_errors(config_of, checkpoint, monkeypatch):
+def test_a_missing_field_and_an_old_release_are_errors(config_of, checkpoint, monkeypatch):
     config = config_of(checkpoint("moe"))
     with monkeypatch.context() as patch, pytest.raises(IdentityError, match=r"lacks a field.*enable_expert_parallel"):
         patch.delattr(config.parallel_config, "enable_expert_parallel")
         patch.delattr(ParallelConfig, "enable_expert_parallel")
         command.resolve(config)
-    with monkeypatch.context() as patch, pytest.raises(IdentityError, match="novel_size"):
-        novel = dataclasses.fields(dataclasses.make_dataclass("Novel", ["novel_size"]))[0]
-        patch.setitem(ParallelConfig.__dataclass_fields__, novel.name, novel)
-        command.resolve(config)
-    monkeypatch.setattr("vllm.__version__", "0.36.0")
+    monkeypatch.setattr("vllm.__version__", "0.31.0")
     with pytest.raises(IdentityError, match=r"Use vLLM 0\.32 to 0\.35"):
         command.resolve(config)
+
+
+def test_every_setting_of_this_release_is_known():
+    for path, names in installed_settings().items():
+        assert names <= set(fields.VLLM.known[path]), path
+
+
+@dataclasses.dataclass
+class Novel:
+    novel_size: int = 1
+    novel_port: int = 0
+
+
+@pytest.mark.parametrize("section", ["parallel_config", "kernel_config", "model_config", ""])
+@pytest.mark.parametrize(
+    ("values", "splits"),
+    [
+        ({"novel_size": 2}, True),
+        ({"novel_port": 2}, False),
+        ({"novel_size": Novel(2, 0)}, True),
+        ({"novel_size": object()}, True),
+    ],
+)
+def test_a_new_field_goes_into_the_id_unless_it_is_per_process(
+    config_of, checkpoint, monkeypatch, section, values, splits
+):
+    config = config_of(checkpoint("moe"))
+    owner, usual = getattr(config, section, config), command.resolve(config)[0]
+    for field in dataclasses.fields(Novel):
+        monkeypatch.setitem(type(owner).__dataclass_fields__, field.name, field)
+        vars(owner)[field.name] = field.default
+    assert command.resolve(config)[0] == usual
+    vars(owner).update(values)
+    assert (command.resolve(config)[0] != usual) == splits
+
+
+def test_a_new_variable_goes_into_the_id_and_a_secret_does_not(config_of, checkpoint, monkeypatch):
+    config = config_of(checkpoint("moe"))
+    for name in ("VLLM_NOVEL_PACKING", "VLLM_NOVEL_API_KEY"):
+        monkeypatch.setitem(envs.environment_variables, name, lambda: "on")
+        monkeypatch.setenv(name, "on")
+    extras = command.resolve(config)[0].extra_parameters
+    assert [name for name in extras if "NOVEL" in name] == ["environment.VLLM_NOVEL_PACKING"]
+
+
+def test_a_new_release_warns_once_and_goes_on(config_of, checkpoint, monkeypatch):
+    config, warnings = config_of(checkpoint("moe")), []
+    monkeypatch.setattr("modelexpress.engines.identity.log.warning", lambda *parts: warnings.append(parts[1]))
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    assert {command.resolve(config)[0].backend_framework_version for _ in range(2)} == {"0.99.0"}
+    assert warnings == ["vLLM 0.99.0 is newer than we have tested."]
 
 
 def shard_by_vllms_account(parallel, at, moe, experts):

@@ -1,10 +1,14 @@
 """vLLM's settings, by what they do to a rank's bytes."""
 
+import json
 import re
+from pathlib import Path
 
 from modelexpress.engines.identity import Engine, Section
 from modelexpress.identity.source import Framework
 
+# The names of all settings of the releases below. `python -m tests.engines.vllm.known_settings` adds a release's.
+KNOWN_FILE = Path(__file__).with_name("known.json")
 MOVES_EXPERTS = "enable_eplb enable_elastic_ep enable_fault_tolerance"
 # `derive.py` reads these itself.
 _SHARDING = """
@@ -76,6 +80,7 @@ VLLM = Engine(
     sections=_SECTIONS,
     releases=[((0, 32), (0, 36))],
     releases_text="0.32 to 0.35",
+    known={path: names.split() for path, names in json.loads(KNOWN_FILE.read_text()).items()},
 )
 
 ENVIRONMENT = re.compile(

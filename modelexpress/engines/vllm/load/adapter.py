@@ -1,8 +1,8 @@
 """Builds, loads and describes one vLLM model, as the target of a `Load`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -23,9 +23,8 @@ from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.errors import ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.status import StartLimit
-from modelexpress.model.contents import ModelContents
-from modelexpress.model.discover import FirstLoad, discover, rediscover
-from modelexpress.model.scalars import Baseline
+from modelexpress.model.build.record import Build, Leftovers, PlaceholderBuild, StorageBuild
+from modelexpress.model.discover import FirstLoad, rediscover
 from modelexpress.model.weights import Weights
 from modelexpress.serve.worker import Worker
 
@@ -38,7 +37,8 @@ class VllmAdapter(Ranks):
         self._packing = HeldPacking()
         self._marks: BuildMarks | None = None
         self._model: nn.Module | None = None
-        self._baseline: Baseline | None = None
+        self._build: Build | None = None
+        self._leftovers = Leftovers()
         self._weights: Weights | None = None
         self._revision = ""
         self.can_read_storage = storage.has_weight_files()
@@ -56,30 +56,46 @@ class VllmAdapter(Ranks):
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
         self._marks = BuildMarks(self._config, self._model_config)
-        load_config = type(self._config.load_config)(load_format="dummy")
-        self._build(_PlaceholderLoader(load_config, own_head=hints.get("head") == "own"))
+        loader = DummyModelLoader(type(self._config.load_config)(load_format="dummy"))
+        load_dummies = loader.load_weights
+        with contextlib.ExitStack() as tracing:
+
+            def load_placeholders(model: nn.Module, model_config: Any) -> None:
+                self._model, self._build = model, (build := PlaceholderBuild(model, SCOPE, hints))
+                tracing.enter_context(build.trace)
+                if not build.load_outline(self._device):
+                    load_dummies(model, model_config)
+                if hints.get("head") == "own":
+                    _keep_head_apart(model, model_config)
+
+            self._load_to_share(loader, load_placeholders)
         self._weights = self.discover()
+        cast(PlaceholderBuild, self._build).require_filled_by(self._weights)
         return self._weights
 
     def read_storage(self, reason: str, *, to_share: bool) -> None:
         self._storage.require_weight_files(reason)
         loader = self._storage.loader()
-        if to_share or takes_refits(self._config, self._model_config):
-            self._build(loader)
-        else:
-            self._model = self._load_with(loader)
-
-    def _build(self, loader: Any) -> None:
-        """vLLM's own sequence, with a note taken of the model between its construction and its loading."""
         load_weights = loader.load_weights
 
         def note_then_load(model: nn.Module, model_config: Any) -> None:
             self._model = model
+            # What placeholders or a trainer leave untouched, the next refit may write.
+            kind = StorageBuild if self._storage.is_a_checkpoint else Build
             with contextlib.suppress(ModelExpressError):
-                self._baseline = attempt(lambda: Baseline.of(ModelContents(model, SCOPE)))
-            load_weights(model, model_config)
+                self._build = attempt(lambda: kind(model, SCOPE))
+            with self._build.reading() if self._build else contextlib.nullcontext():
+                load_weights(model, model_config)
 
-        loader.load_weights = note_then_load
+        if to_share or takes_refits(self._config, self._model_config):
+            self._load_to_share(loader, note_then_load)
+        else:
+            self._model = self._load_with(loader)
+        self._leftovers.require_gone()
+
+    def _load_to_share(self, loader: Any, load_weights: Callable[[nn.Module, Any], None]) -> None:
+        """vLLM's own sequence, with our step between the model's construction and its post-processing."""
+        loader.load_weights = load_weights
         try:
             with self._holding():
                 self._model = self._load_with(loader)
@@ -103,20 +119,20 @@ class VllmAdapter(Ranks):
         return self.discover()
 
     @property
-    def _examined(self) -> Baseline:
-        if self._baseline is None:
+    def _examined(self) -> Build:
+        if self._build is None:
             raise WeightsError(f"the model could not be examined before the {self._storage.format} loader filled it")
-        return self._baseline
+        return self._build
 
-    def discover(self) -> Weights:
-        baseline = self._examined
+    def discover(self, *, whole: bool = False) -> Weights:
+        build = self._examined
         facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
-        weights = discover(self._built, SCOPE, baseline, facts)
+        weights = build.discover(facts, whole=whole)
         refuse_opaque(weights)
         return weights
 
     def rediscover(self, first: FirstLoad) -> Weights:
-        return rediscover(self._built, SCOPE, self._examined, first)
+        return rediscover(self._built, SCOPE, self._examined.baseline, first)
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -150,13 +166,16 @@ class VllmAdapter(Ranks):
         if self._model:
             empty_parameters(self._model)  # vLLM's compile hooks can keep the modules alive.
         self._marks.undo()
+        if isinstance(self._build, PlaceholderBuild):
+            self._leftovers = self._build.undo()
         self._packing.forget()
-        self._marks = self._model = self._baseline = self._weights = None
+        self._marks = self._model = self._build = self._weights = None
         reclaim(self._device)
 
-    def hints(self) -> Mapping[str, str]:
+    def hints(self, *, whole: bool = False) -> Mapping[str, str]:
         head = private.FIND_UNTIED_HEAD.imported()(self._built)
-        return {"head": "own"} if head and head.lm_head.weight is not head.embed_tokens.weight else {}
+        has_own_head = head and head.lm_head.weight is not head.embed_tokens.weight
+        return self._examined.hints(whole=whole) | ({"head": "own"} if has_own_head else {})
 
     def describe(self) -> tuple[str, str]:
         return topology_of(self._config, self._model_config).describe(self.position()), experts_held(self._built)
@@ -169,20 +188,7 @@ def _start_limit(config: Any) -> StartLimit | None:
     return None
 
 
-class _PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
-    def __init__(self, load_config: Any, own_head: bool) -> None:
-        super().__init__(load_config)
-        self._own_head = own_head
-
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        super().load_weights(model, model_config)
-        for module in model.modules():
-            if hasattr(module, private.BUILD_DRAFT_BUFFERS.name):
-                private.BUILD_DRAFT_BUFFERS.of(module)()
-        # vLLM ties a head that equals the embeddings, as placeholders from one seed do. The source's may not.
-        if (
-            self._own_head
-            and model_config.word_embeddings_untied_by_checkpoint
-            and (head := private.FIND_UNTIED_HEAD.imported()(model))
-        ):
-            head.lm_head.weight.data.neg_()
+def _keep_head_apart(model: nn.Module, model_config: Any) -> None:
+    """vLLM ties a head that equals the embeddings, as placeholders do. The source's may not."""
+    if model_config.word_embeddings_untied_by_checkpoint and (head := private.FIND_UNTIED_HEAD.imported()(model)):
+        head.lm_head.weight.data.neg_()

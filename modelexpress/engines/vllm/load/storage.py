@@ -83,6 +83,10 @@ class Storage(Checkpoint):
     def other_checkpoints(self, model: Any) -> dict[str, str]:
         return self.other_revisions(model, self._model_config.model, lambda *source: _commit(resolve_revision(*source)))
 
+    @property
+    def is_a_checkpoint(self) -> bool:
+        return self.format != "dummy"
+
     def has_weight_files(self) -> bool:
         return self.format == "dummy" or super().has_weight_files()
 
@@ -115,6 +119,10 @@ class AtVersion(Storage):
     @property
     def choices(self) -> dict[str, object]:
         return {}
+
+    @property
+    def is_a_checkpoint(self) -> bool:
+        return False
 
     def revision(self) -> str:
         return self._version

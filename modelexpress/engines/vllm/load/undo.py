@@ -3,9 +3,13 @@
 import copy
 from typing import Any
 
+from torch import nn
 from transformers import PretrainedConfig
 
 from modelexpress.engines.vllm import private
+from modelexpress.engines.vllm.identity.facts import SCOPE
+from modelexpress.model.backup import Backup
+from modelexpress.model.discover import discover
 
 
 class BuildMarks:
@@ -19,16 +23,20 @@ class BuildMarks:
         self._attributes = [(part, copy.deepcopy(vars(part), dict(keep))) for part in edited]
         if config.quant_config is not None:
             self._attributes.append((config.quant_config, {k: _copy(v) for k, v in vars(config.quant_config).items()}))
-        # Rotary tables are cached for the process. A pull must not write to those of a model that is serving,
-        # and a rebuild must not get those of a pull that failed.
+        # Rotary tables are cached for the process, so a draft may get its main model's. A failed pull must not spoil
+        # those, and a rebuild must not get the ones that the pull has added.
         self._rotary_cache = private.ROTARY_CACHE.imported()
         self._rotary = dict(self._rotary_cache)
-        self._rotary_cache.clear()
+        self._backup = Backup(discover(nn.ModuleList(self._rotary.values()), SCOPE)) if self._rotary else None
 
     def keep(self) -> None:
-        self._rotary_cache.update(self._rotary)
+        if self._backup:
+            self._backup.close()
+        self._backup = None
 
     def undo(self) -> None:
+        if self._backup:
+            self._backup.restore()
         for table, before in [
             (self._compilation.static_forward_context, self._layers),
             (self._rotary_cache, self._rotary),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -54,7 +54,8 @@ class Versions:
         """While the model is still as it was discovered."""
         self._share = share
         with self._noting_obstacle():
-            weights = cast(Weights, share.shard.weights) if share else attempt(self._adapter.discover)
+            # A refit may write a tensor that the first load left untouched.
+            weights = attempt(lambda: self._adapter.discover(whole=True))
             tables = {name: tensor for name, tensor in weights.derived.items() if name.endswith(".cos_sin_cache")}
             places = frozenset(share.shard.manifest.scalars if share else weights.scalars)
             self._first = FirstLoad(weights.layout, places, tables)
@@ -92,7 +93,7 @@ class Versions:
             adapter, identity = self._adapter, dataclasses.replace(self._identity, revision=publication.revision)
             summary = peer_pb2.Summary(origin="trainer", bytes=weights.pieces.nbytes)
             summary.shard, summary.experts = adapter.describe()
-            shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints())
+            shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints(whole=True))
             share = worker.offer(shard, summary)
             process.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
             self._share = share

@@ -1,0 +1,61 @@
+"""The names, shapes and dtypes of the tensors that a model was given to load.
+
+Some models create or drop tensors as they read those. A target gets the same model by loading made-up ones.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelexpress.model.contents import ModelContents
+
+# One list for each call of `load_weights`.
+Outline = list[list[tuple[str, str, list[int]]]]
+
+# A model may keep a small tensor as it was given. A larger one is one value, repeated in no memory.
+_LARGEST_REAL_BYTES = 1 << 20
+_VALUE = 2**-7
+
+
+@contextlib.contextmanager
+def recording(model: nn.Module, outline: Outline) -> Iterator[None]:
+    load_weights, own = model.load_weights, vars(model).get("load_weights")
+
+    def noted(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        outline.append(entries := [])
+        for name, tensor in weights:
+            entries.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)))
+            yield name, tensor
+
+    def load_and_note(weights: Iterable[tuple[str, torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
+        return load_weights(noted(weights), *args, **kwargs)  # type: ignore[operator]
+
+    vars(model)["load_weights"] = load_and_note
+    try:
+        yield
+    finally:
+        del vars(model)["load_weights"]
+        vars(model).update({"load_weights": own} if own else {})
+
+
+def made_up(entries: list[tuple[str, str, list[int]]], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, dtype_name, shape in entries:
+        dtype = getattr(torch, dtype_name)
+        value = torch.tensor(_VALUE if dtype.is_floating_point else 0, device="cpu").to(dtype)
+        is_small = math.prod(shape) * dtype.itemsize <= _LARGEST_REAL_BYTES
+        yield name, value.expand(shape).clone() if is_small else value.to(device).expand(shape)
+
+
+def structure(contents: ModelContents) -> dict[str, object]:
+    """All but the values."""
+    shapes = {name: None if nn.parameter.is_lazy(t) else (t.dtype, t.shape) for name, t in contents.tensors.items()}
+    return {**contents.classes, **shapes}
+
+
+def deferred_layers(contents: ModelContents) -> tuple[str, ...]:
+    """Layers that quantise as they load begin with no memory. An engine's own placeholders complete those too."""
+    return tuple({name.rpartition(".")[0] + "." for name, tensor in contents.tensors.items() if tensor.is_meta})

@@ -1,0 +1,132 @@
+"""What an engine's adapter notes between a model's construction and its discovery, on a source and on a target."""
+
+import base64
+import contextlib
+import gc
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelexpress import limits
+from modelexpress.errors import LoadError, WeightsError
+from modelexpress.model.build.outline import Outline, deferred_layers, made_up, recording, structure
+from modelexpress.model.build.surroundings import Surroundings
+from modelexpress.model.build.trace import Survivor, Trace
+from modelexpress.model.build.untouched import Untouched
+from modelexpress.model.contents import ModelContents, Scope
+from modelexpress.model.discover import discover
+from modelexpress.model.scalars import Baseline
+from modelexpress.model.weights import Weights
+
+
+class Build:
+    """Made when the model has been constructed, and before anything is loaded into it."""
+
+    def __init__(self, model: nn.Module, scope: Scope) -> None:
+        self._model, self._scope = model, scope
+        self._left_out = frozenset[str]()
+        self._outline: Outline = []
+        self._examine(ModelContents(model, scope))
+
+    def _examine(self, contents: ModelContents) -> None:
+        self.baseline, self._surroundings = Baseline.of(contents), Surroundings(contents)
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps the reading of the checkpoint, without the post-processing."""
+        return contextlib.nullcontext()
+
+    def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
+        """With `whole`, nothing is left out because this load did not touch it."""
+        facts, left_out = {**facts, **self._surroundings.facts()}, () if whole else self._left_out
+        return discover(self._model, self._scope, self.baseline, facts, left_out)
+
+    def hints(self, *, whole: bool = False) -> dict[str, str]:
+        """What a target needs in order to build and discover the same."""
+        values = {"left_out": [] if whole else sorted(self._left_out), "outline": self._outline}
+        return {name: _pack(value) for name, value in values.items() if value}
+
+
+class StorageBuild(Build):
+    """Learns which tensors loading does not touch, and whether it changes the model's structure."""
+
+    def _examine(self, contents: ModelContents) -> None:
+        super()._examine(contents)
+        self._structure, self._deferred = structure(contents), deferred_layers(contents)
+        self._untouched: Untouched | None = Untouched(contents)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        outline: Outline = []
+        with recording(self._model, outline):
+            yield
+        # A model that cannot be examined still loads, and discovery then says why it is not shared.
+        with contextlib.suppress(WeightsError):
+            changes = structure(ModelContents(self._model, self._scope)).items() ^ self._structure.items()
+            if any(not name.startswith(self._deferred) for name, _ in changes):
+                self._outline = outline
+
+    def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
+        if self._untouched:
+            self._left_out, self._untouched = self._untouched.names(ModelContents(self._model, self._scope)), None
+        return super().discover(facts, whole=whole)
+
+
+class PlaceholderBuild(Build):
+    """Builds as the source with these hints did, and refuses if a pull would leave a placeholder's value behind."""
+
+    def __init__(self, model: nn.Module, scope: Scope, hints: Mapping[str, str]) -> None:
+        self.trace = Trace()  # To be entered for loading and post-processing.
+        self._survivors: list[Survivor] = []
+        super().__init__(model, scope)
+        self._left_out, self._outline = frozenset(_unpack(hints.get("left_out"))), _unpack(hints.get("outline"))
+
+    def _examine(self, contents: ModelContents) -> None:
+        super()._examine(contents)
+        self.trace.mark(contents.tensors[name] for name in contents.checkpointed)
+
+    def load_outline(self, device: torch.device) -> bool:
+        """Returns False if the source sent none, in which case the engine's own placeholders will do."""
+
+        def marked(name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+            self.trace.mark([tensor])
+            return name, tensor
+
+        for entries in self._outline:
+            self._model.load_weights(marked(*entry) for entry in made_up(entries, device))  # type: ignore[operator]
+        return bool(self._outline)
+
+    def require_filled_by(self, weights: Weights) -> None:
+        self._survivors = self.trace.survivors(weights)
+        if self._survivors:
+            raise WeightsError(f"{self._survivors[0].description} would keep a value made from placeholders")
+
+    def undo(self) -> "Leftovers":
+        self._surroundings.undo({memory for survivor in self._survivors if (memory := survivor.memory()) is not None})
+        return Leftovers(self._survivors)
+
+
+class Leftovers(list[Survivor]):
+    """Values made from placeholders that something outside a discarded model may have kept."""
+
+    def require_gone(self) -> None:
+        """After the storage load, which may have taken one of them from a cache."""
+        if self:
+            gc.collect()
+        for survivor in self:
+            if survivor.memory() is not None:
+                raise LoadError(
+                    f"{survivor.description} holds a value made from placeholders, and outlived its model, so the "
+                    "storage load may have used it. Start this model without modelexpress."
+                )
+
+
+def _pack(value: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+
+
+def _unpack(text: str | None) -> Any:
+    return json.loads(zlib.decompressobj().decompress(base64.b64decode(text), limits.MESSAGE_BYTES)) if text else []

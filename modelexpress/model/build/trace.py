@@ -1,0 +1,127 @@
+"""Follows placeholder values through every torch operation, to find any that a pull would leave in place."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from modelexpress.model.weights import Weights
+
+_TORCH_AND_WE = (str(Path(torch.__file__).parent), __file__)
+
+
+class Survivor(NamedTuple):
+    memory: "weakref.ref[torch.UntypedStorage]"
+    description: str
+
+
+class Trace(TorchDispatchMode):
+    """Kernels that bypass torch's dispatcher, as Triton's do, are not seen."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # Memory that depends on placeholders, and the line of code that made it so.
+        self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+
+    def mark(self, tensors: Iterable[torch.Tensor]) -> None:
+        origin = ""
+        for storage in _storages(tensors):
+            if storage not in self._origins:
+                self._origins[storage] = origin = origin or _calling_line()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        name = func.__name__.partition(".")[0]
+        takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
+        given = [*args, *kwargs.values()]
+        # Layers that have no memory at first get their placeholders from this operation.
+        if name == "uniform_" or (not takes_only_the_shape and any(s in self._origins for s in _storages(given))):
+            values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+            written = [
+                values.get(argument.name)
+                for argument in func._schema.arguments
+                if argument.alias_info and argument.alias_info.is_write and "workspace" not in argument.name
+            ]
+            self.mark([result, *written])
+        return result
+
+    def survivors(self, weights: Weights) -> list[Survivor]:
+        """What is alive, depends on placeholders, and lies outside the memory that a pull fills."""
+        filled = _Filled(weights)
+        if not self._not_wholly_in(filled):
+            return []
+        gc.collect()
+        suspects = self._not_wholly_in(filled)
+        views: dict[torch.UntypedStorage, list[torch.Tensor]] = {storage: [] for storage in suspects}
+        for tensor in [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)] if views else ():
+            for storage in _storages([tensor]):
+                views.get(storage, []).append(tensor)
+        found = []
+        for storage, tensors in views.items():
+            # The rest of a storage may be padding, which no tensor views.
+            outside = [tensor for tensor in tensors if not filled.holds(*_extent(tensor))]
+            bases = {id(tensor._base) for tensor in tensors if filled.holds(*_extent(tensor))}
+            if outside := [tensor for tensor in outside if id(tensor) not in bases]:
+                what = _name(outside[0]) or f"a tensor of shape {list(outside[0].shape)}"
+            elif tensors:
+                continue
+            else:
+                what = "a tensor that native code holds"
+            found.append(Survivor(weakref.ref(storage), f"{what} (made at {self._origins[storage]})"))
+        return found
+
+    def _not_wholly_in(self, filled: "_Filled") -> list[torch.UntypedStorage]:
+        return [storage for storage in list(self._origins) if not filled.holds(storage.data_ptr(), storage.nbytes())]
+
+
+class _Filled:
+    def __init__(self, weights: Weights) -> None:
+        order = np.argsort(weights.spans.address)
+        self._starts, self._ends = weights.spans.address[order], (weights.spans.address + weights.spans.size)[order]
+
+    def holds(self, address: int, nbytes: int) -> bool:
+        """Spans that touch are not joined, so a storage that several fill is looked at tensor by tensor."""
+        index = int(np.searchsorted(self._starts, address, side="right")) - 1
+        return not nbytes or (index >= 0 and address + nbytes <= self._ends[index])
+
+
+def _storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _storages(value)
+        elif hasattr(value, "__tensor_flatten__"):
+            yield from _storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+            with torch._C.DisableTorchFunction():
+                has_memory = value.layout == torch.strided and not value.is_meta
+                storage = value.untyped_storage() if has_memory else None
+            if storage is not None:
+                yield storage
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _calling_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH_AND_WE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+
+
+def _name(tensor: torch.Tensor) -> str:
+    """The attribute, variable or key that holds it, if any does."""
+    for holder in gc.get_referrers(tensor):
+        table = holder if isinstance(holder, dict) else vars(holder) if type(holder).__dictoffset__ else {}
+        for key, value in list(table.items()):
+            if value is tensor and isinstance(key, str):
+                return key
+    return ""

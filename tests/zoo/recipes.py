@@ -1,0 +1,124 @@
+"""The recipe for each architecture that needs one. Most fields here are in real checkpoints' configs, and vLLM reads
+them, but Transformers' class has no default for them."""
+
+import torch
+
+from tests.zoo import stand_ins
+from tests.zoo.recipe import Recipe
+
+
+def like(name, **published):
+    return RECIPES.get(name, Recipe()) | Recipe(RECIPES.get(name, Recipe()).like or name, published=published)
+
+
+def config(**changes):
+    return Recipe(changes=changes)
+
+
+def adding(**shapes):
+    def add(tensors, config):
+        tensors.update({name: (torch.randn(shape) / 10).bfloat16() for name, shape in shapes.items()})
+
+    return Recipe(edit=add)
+
+
+TOWER = Recipe(renames={r"^vision_tower\.": "vision_tower.vision_model."})
+AUDIO = Recipe(renames={r"^language_model\.model\.model\.": "language_model.model."})
+HEADLESS = Recipe(renames={r"^": "model."}, options={"runner": "pooling"})
+HYBRID_MLA = Recipe(options={"mamba_cache_mode": "none", "enable_prefix_caching": False})
+SPARSE = Recipe(stand_in=stand_ins.dense_attention)
+ROUTED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+GLM = {"head_dim": 64}
+LFM = {"block_dim": 320, "conv_dim": 320}
+ABSOLUTE = config(position_embedding_type="absolute")
+QWEN4 = {"ple_vocab_size": 512}
+
+RECIPES = {
+    "AfmoeForCausalLM": config(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),
+    "AXK1ForCausalLM": config(**ROUTED) | adding(**{"model.layers.0.post_mlp_layernorm.weight": [256]}),
+    "DeepseekV3ForCausalLM": config(**ROUTED),
+    "DeepseekV32ForCausalLM": config(**ROUTED) | SPARSE,
+    "DeepseekV4ForCausalLM": Recipe(published={"mlp_layer_types": ..., "layer_types": ...}),
+    "FalconForCausalLM": config(ffn_hidden_size=1024),
+    "Glm4MoeForCausalLM": config(**GLM),
+    "Glm4MoeLiteForCausalLM": config(first_k_dense_replace=1, **ROUTED),
+    "GlmMoeDsaForCausalLM": config(**ROUTED) | SPARSE,
+    "HYV3ForCausalLM": config(expert_hidden_dim=256, first_k_dense_replace=1, route_norm=True),
+    "KimiLinearForCausalLM": HYBRID_MLA,
+    "Lfm2ForCausalLM": config(**LFM),
+    "Lfm2MoeForCausalLM": config(layer_types=["conv", "full_attention"]),
+    "LongcatFlashForCausalLM": config(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
+    "Mamba2ForCausalLM": config(hidden_size=256, num_heads=8, head_dim=64),
+    "MiniMaxM2ForCausalLM": config(rotary_dim=64, scoring_func="sigmoid"),
+    "NemotronForCausalLM": config(num_key_value_heads=4),
+    "NemotronHForCausalLM": config(layers_block_type=["linear_attention", "full_attention", "mlp"], mamba_num_heads=8),
+    "OlmoHybridForCausalLM": Recipe(stand_in=stand_ins.triton_allocator),
+    "Zamba2ForCausalLM": config(attention_hidden_size=640, attention_head_dim=160),
+    "XLMRobertaModel": ABSOLUTE,
+    "XLMRobertaForSequenceClassification": ABSOLUTE,
+    "Gemma3nForCausalLM": config(layer_types=["sliding_attention", "full_attention"]),
+    **dict.fromkeys(["Gemma2Model", "LlamaModel", "MistralModel", "Qwen2Model"], HEADLESS),
+    **{
+        f"{name}ForConditionalGeneration": TOWER
+        for name in ["Llava", "LlavaNext", "LlavaNextVideo", "LlavaOnevision", "Gemma3", "PaliGemma", "Cohere2Vision"]
+    },
+    "Cohere2VisionForConditionalGeneration": Recipe(renames={r"^(model\.)?vision_tower\.": r"\g<0>vision_model."}),
+    "ColPaliForRetrieval": Recipe(renames={r"vision_tower\.": r"\g<0>vision_model."}),
+    **{
+        f"{name}ForConditionalGeneration": AUDIO
+        for name in ["AudioFlamingo3", "GlmAsr", "GraniteSpeech", "GraniteSpeechPlus", "Qwen2Audio"]
+    },
+    "Glm4vMoeForConditionalGeneration": config(text_config={"head_dim": 128}),
+    "Glm5NextForConditionalGeneration": HYBRID_MLA | SPARSE,
+    "Granite4VisionForConditionalGeneration": config(text_config={"model_type": "granite"}),
+    "Lfm2VlForConditionalGeneration": config(text_config=LFM),
+    "MuseGlimmerForConditionalGeneration": config(vision_config={"output_dim": 1536}),
+    "Qwen2_5OmniForConditionalGeneration": config(enable_audio_output=False),
+    "Qwen3OmniMoeForConditionalGeneration": config(enable_audio_output=False),
+    "Qwen3VLMoeForConditionalGeneration": config(text_config={"norm_topk_prob": True}),
+}
+
+# These have no class in Transformers, and their checkpoints are laid out as another model's.
+RECIPES |= {
+    **dict.fromkeys(
+        ["InternLM3ForCausalLM", "IQuestCoderForCausalLM", "LLaMAForCausalLM", "TeleChat3ForCausalLM"],
+        like("LlamaForCausalLM"),
+    ),
+    "DeepseekV3BidirectionalModel": like("DeepseekV3ForCausalLM"),
+    "ExaoneMoEForCausalLM": like("ExaoneMoeForCausalLM"),
+    "PhiMoEForCausalLM": like("PhimoeForCausalLM"),
+    "MiMoForCausalLM": like("Qwen2ForCausalLM"),
+    "MiniCPMForCausalLM": like("LlamaForCausalLM", scale_emb=12, scale_depth=1.4, dim_model_base=256),
+    "PanguEmbeddedForCausalLM": like("LlamaForCausalLM"),
+    "NemotronHPuzzleForCausalLM": like("NemotronHForCausalLM"),
+    "LlamaBidirectionalModel": like("LlamaModel", pooling="avg"),
+    "LlamaBidirectionalForSequenceClassification": Recipe(
+        "LlamaForSequenceClassification", published={"pooling": "avg"}
+    ),
+    "Qwen2_5OmniModel": like("Qwen2_5OmniForConditionalGeneration"),
+    "LightOnOCRForConditionalGeneration": like("LightOnOcrForConditionalGeneration"),
+    "Cosmos3ForConditionalGeneration": like("Qwen3VLForConditionalGeneration"),
+    "OpenCUAForConditionalGeneration": like("Qwen2_5_VLForConditionalGeneration"),
+    "Qwen3VLNemotronEmbedModel": like("Qwen3VLForConditionalGeneration"),
+    "Qwen2ForRewardModel": like("Qwen2ForCausalLM")
+    | adding(**{"score.0.weight": [512, 512], "score.0.bias": [512], "score.2.weight": [1, 512], "score.2.bias": [1]}),
+    "Qwen2ForProcessRewardModel": like("Qwen2ForCausalLM")
+    | adding(**{"score.0.weight": [512, 512], "score.0.bias": [512], "score.2.weight": [2, 512], "score.2.bias": [2]}),
+    "HF_ColBERT": like("BertModel") | adding(**{"linear.weight": [128, 256]}),
+    "ColBERTModernBertModel": like("ModernBertModel") | adding(**{"linear.weight": [128, 256]}),
+}
+
+# vLLM runs these models' Transformers code, under the name on the left.
+RECIPES |= {
+    name: like(model, architectures=[model]) | Recipe(options={"model_impl": "transformers"})
+    for name, model in {
+        "TransformersForCausalLM": "LlamaForCausalLM",
+        "TransformersMoEForCausalLM": "Qwen3MoeForCausalLM",
+        "TransformersEmbeddingModel": "Qwen3Model",
+        "TransformersMoEEmbeddingModel": "Qwen3MoeModel",
+        "TransformersForSequenceClassification": "Qwen3ForSequenceClassification",
+        "TransformersMoEForSequenceClassification": "Qwen3MoeForSequenceClassification",
+        "TransformersMultiModalForCausalLM": "Qwen2_5_VLForConditionalGeneration",
+        "TransformersMultiModalMoEForCausalLM": "Qwen3VLMoeForConditionalGeneration",
+    }.items()
+}

@@ -1,0 +1,71 @@
+"""One rank of any model: in a whole engine if that runs here, or else alone."""
+
+import ctypes
+import math
+import os
+import sys
+
+import torch
+from vllm import PoolingParams
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
+
+from tests.engines.vllm.ranks import PROMPTS, Rank, name_groups_by_replica
+from tests.zoo.state import describe
+
+_M_PERTURB = -6
+
+
+class ZooRank(Rank):
+    def __init__(self, log):
+        os.dup2(descriptor := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stdout.fileno())
+        os.dup2(descriptor, sys.stderr.fileno())
+        # Memory that nothing has written then holds one value, which is not zero, in every process.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xC3)
+        # vLLM inspects each model's class in a new Python, which would take most of the time.
+        registry._run_in_subprocess = lambda inspect: inspect()
+        self.models = []
+
+    def start_engine(self, folder, before=None, **options):
+        super().__init__(folder, before, **options)
+        draft = self.worker.get_draft_model() if "speculative_config" in options else None
+        self.models = [self.worker.get_model(), *filter(None, [draft])]
+
+    def load_alone(self, folder, before=None, **options):
+        self.record_log()
+        name_groups_by_replica()
+        if before:
+            before()
+        import vllm.v1.worker.cpu.shm  # noqa: F401  A worker would import this before it loads.
+
+        torch.accelerator.get_memory_info = lambda: (1, 1)
+        options = {"load_format": "modelexpress", "enforce_eager": True, **options}
+        options.setdefault("max_model_len", 64)
+        config = EngineArgs(str(folder), **options).create_engine_config()
+        with set_current_vllm_config(config):
+            init_distributed_environment(1, 0, f"file://{os.environ['ZOO_MEETING']}{os.getpid()}", 0, "gloo")
+            ensure_model_parallel_initialized(1, 1)
+            torch.manual_seed(0)
+            self.models = [get_model(vllm_config=config)]
+            if speculative := config.speculative_config:
+                self.models.append(get_model(vllm_config=config, model_config=speculative.draft_model_config))
+
+    @torch.no_grad()
+    def state(self):
+        return describe(self.models)
+
+    def outputs(self):
+        if self.llm.model_config.runner_type == "pooling":
+            task = next(iter(self.llm.supported_tasks))
+            prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+            outputs = self.llm.encode(prompts, PoolingParams(), pooling_task=task, use_tqdm=False)
+            answers = numbers = [number for output in outputs for number in output.outputs.data.flatten().tolist()]
+        else:
+            answers = self.answers()
+            numbers = [logprob for _, rivals in answers for logprob in rivals.values()]
+        if not all(map(math.isfinite, numbers)) or len(set(numbers)) < 2:
+            raise ValueError("the random weights give outputs that are constant or not finite")
+        return answers
