@@ -7,7 +7,7 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo demo-refit test test-quick test-vllm test-sglang test-all test-gpu bench-gpu gpu-wheels lint proto bench clean
+.PHONY: setup demo demo-refit test test-quick test-vllm test-sglang test-all test-releases zoo test-gpu bench-gpu gpu-wheels lint proto bench clean
 
 setup: .venv/.ready
 
@@ -42,6 +42,17 @@ test-all: test test-vllm test-sglang
 	.build/sglang/bin/pytest tests/engines/sglang -m sweep
 	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
 		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
+
+zoo: setup
+	.venv/bin/python -m tests.zoo $(ARGS)
+
+# The releases between the two that CI runs. Each borrows the newest one's dependencies.
+test-releases: .build/official/.ready
+	for release in 0.33 0.34; do \
+		$(INSTALL) --python .build/official --no-deps --target .build/vllm-$$release "vllm==$$release.*" && \
+		PYTHONPATH=.build/vllm-$$release .build/official/bin/pytest tests/engines/vllm -m "not generates and not sweep" \
+		|| exit; \
+	done
 
 lint: setup .build/protoc/.ready
 	.venv/bin/ruff check .

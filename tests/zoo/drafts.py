@@ -91,6 +91,7 @@ def medusa(tensors, config):
         "hidden_size": width,
         "vocab_size": 512,
         "truncated_vocab_size": 256,
+        "original_lm_head": True,
         "num_heads": 1,
         "num_hidden_layers": 1,
     }
@@ -104,7 +105,7 @@ def beside(main, method, draft):
     return like(main, architectures=[main]) | speculating(method) | Recipe(draft=draft)
 
 
-LLAMA_EAGLE3 = "Eagle3LlamaForCausalLM LlamaForCausalLMEagle3 PEagleDraftModel PeagleLlamaForCausalLM"
+LLAMA_EAGLE3 = "Eagle3LlamaForCausalLM LlamaForCausalLMEagle3"
 LLAMA_EAGLE3 += " Eagle3MiniMaxM2ForCausalLM Eagle3Qwen2_5vlForCausalLM Eagle3Qwen3vlForCausalLM"
 DRAFTS = {
     "DeepSeekMTPModel": mtp("DeepseekV3ForCausalLM"),
@@ -113,10 +114,8 @@ DRAFTS = {
     "Qwen3NextMTP": qwen_mtp("Qwen3NextForCausalLM"),
     "EagleLlamaForCausalLM": beside("LlamaForCausalLM", "eagle", eagle),
     **{name: beside("LlamaForCausalLM", "eagle3", eagle3(name)) for name in LLAMA_EAGLE3.split()},
-    **{
-        name: beside("Qwen3ForCausalLM", "eagle3", eagle3(name))
-        for name in ("Eagle3Qwen3ForCausalLM", "PeagleQwen3ForCausalLM")
-    },
+    "Eagle3Qwen3ForCausalLM": beside("Qwen3ForCausalLM", "eagle3", eagle3("Eagle3Qwen3ForCausalLM")),
     "DFlashDraftModel": beside("Qwen3ForCausalLM", "dflash", dflash),
-    "MedusaModel": beside("LlamaForCausalLM", "medusa", medusa),
+    "MedusaModel": beside("LlamaForCausalLM", "medusa", medusa)
+    | Recipe(options={"model_loader_extra_config": {"enable_weights_track": False}}),
 }

@@ -22,6 +22,10 @@ def adding(**shapes):
     return Recipe(edit=add)
 
 
+def transpose_experts(tensors, config):
+    tensors.update({name: tensor.mT for name, tensor in tensors.items() if ".experts." in name})
+
+
 TOWER = Recipe(renames={r"^vision_tower\.": "vision_tower.vision_model."})
 AUDIO = Recipe(renames={r"^language_model\.model\.model\.": "language_model.model."})
 HEADLESS = Recipe(renames={r"^": "model."}, options={"runner": "pooling"})
@@ -31,36 +35,45 @@ ROUTED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 GLM = {"head_dim": 64}
 LFM = {"block_dim": 320, "conv_dim": 320}
 ABSOLUTE = config(position_embedding_type="absolute")
-QWEN4 = {"ple_vocab_size": 512}
 
 RECIPES = {
     "AfmoeForCausalLM": config(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),
     "AXK1ForCausalLM": config(**ROUTED) | adding(**{"model.layers.0.post_mlp_layernorm.weight": [256]}),
     "DeepseekV3ForCausalLM": config(**ROUTED),
     "DeepseekV32ForCausalLM": config(**ROUTED) | SPARSE,
-    "DeepseekV4ForCausalLM": Recipe(published={"mlp_layer_types": ..., "layer_types": ...}),
+    "DeepseekV4ForCausalLM": Recipe(
+        published={
+            "mlp_layer_types": ...,
+            "layer_types": ...,
+            "compress_ratios": [128, 128, 4, 128],
+            "num_hash_layers": 2,
+        },
+        renames={r"hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm", r"^model\.": "", "embed_tokens": "embed"},
+    ),
     "FalconForCausalLM": config(ffn_hidden_size=1024),
     "Glm4MoeForCausalLM": config(**GLM),
     "Glm4MoeLiteForCausalLM": config(first_k_dense_replace=1, **ROUTED),
     "GlmMoeDsaForCausalLM": config(**ROUTED) | SPARSE,
-    "HYV3ForCausalLM": config(expert_hidden_dim=256, first_k_dense_replace=1, route_norm=True),
-    "KimiLinearForCausalLM": HYBRID_MLA,
+    "HYV3ForCausalLM": config(expert_hidden_dim=256, first_k_dense_replace=1, route_norm=True, qk_norm=True),
+    "HunYuanDenseV1ForCausalLM": config(head_dim=128),
+    "HunYuanMoEV1ForCausalLM": config(head_dim=128),
+    "KimiLinearForCausalLM": HYBRID_MLA
+    | Recipe(published={"mla_use_nope": True, "first_k_dense_replace": 1}, stand_in=stand_ins.no_fused_all_reduce),
     "Lfm2ForCausalLM": config(**LFM),
     "Lfm2MoeForCausalLM": config(layer_types=["conv", "full_attention"]),
-    "LongcatFlashForCausalLM": config(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
+    "LongcatFlashForCausalLM": config(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity")
+    | Recipe(renames={r".*experts\.([89]|1\d)\..*": ""}),
     "Mamba2ForCausalLM": config(hidden_size=256, num_heads=8, head_dim=64),
-    "MiniMaxM2ForCausalLM": config(rotary_dim=64, scoring_func="sigmoid"),
+    "MiniMaxM2ForCausalLM": config(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
     "NemotronForCausalLM": config(num_key_value_heads=4),
     "NemotronHForCausalLM": config(layers_block_type=["linear_attention", "full_attention", "mlp"], mamba_num_heads=8),
-    "OlmoHybridForCausalLM": Recipe(stand_in=stand_ins.triton_allocator),
     "Zamba2ForCausalLM": config(attention_hidden_size=640, attention_head_dim=160),
     "XLMRobertaModel": ABSOLUTE,
     "XLMRobertaForSequenceClassification": ABSOLUTE,
-    "Gemma3nForCausalLM": config(layer_types=["sliding_attention", "full_attention"]),
     **dict.fromkeys(["Gemma2Model", "LlamaModel", "MistralModel", "Qwen2Model"], HEADLESS),
     **{
         f"{name}ForConditionalGeneration": TOWER
-        for name in ["Llava", "LlavaNext", "LlavaNextVideo", "LlavaOnevision", "Gemma3", "PaliGemma", "Cohere2Vision"]
+        for name in ["Llava", "LlavaNext", "LlavaNextVideo", "LlavaOnevision", "Gemma3", "PaliGemma"]
     },
     "Cohere2VisionForConditionalGeneration": Recipe(renames={r"^(model\.)?vision_tower\.": r"\g<0>vision_model."}),
     "ColPaliForRetrieval": Recipe(renames={r"vision_tower\.": r"\g<0>vision_model."}),
@@ -68,14 +81,20 @@ RECIPES = {
         f"{name}ForConditionalGeneration": AUDIO
         for name in ["AudioFlamingo3", "GlmAsr", "GraniteSpeech", "GraniteSpeechPlus", "Qwen2Audio"]
     },
-    "Glm4vMoeForConditionalGeneration": config(text_config={"head_dim": 128}),
+    "Glm4vMoeForConditionalGeneration": config(text_config={"head_dim": 128, "use_qk_norm": False}),
     "Glm5NextForConditionalGeneration": HYBRID_MLA | SPARSE,
-    "Granite4VisionForConditionalGeneration": config(text_config={"model_type": "granite"}),
-    "Lfm2VlForConditionalGeneration": config(text_config=LFM),
-    "MuseGlimmerForConditionalGeneration": config(vision_config={"output_dim": 1536}),
+    "Gemma4ForConditionalGeneration": config(vision_config={"model_type": "gemma4_vision"}),
+    "Lfm2VlForConditionalGeneration": config(text_config=LFM, vision_config={"vision_use_head": False})
+    | Recipe(renames={r"vision_tower\.": r"\g<0>vision_model."}),
     "Qwen2_5OmniForConditionalGeneration": config(enable_audio_output=False),
-    "Qwen3OmniMoeForConditionalGeneration": config(enable_audio_output=False),
-    "Qwen3VLMoeForConditionalGeneration": config(text_config={"norm_topk_prob": True}),
+    "Qwen3OmniMoeForConditionalGeneration": config(
+        enable_audio_output=False,
+        thinker_config={
+            "vision_config": {"image_size": 768, "apply_vit_abs_pos_embed": True},
+            "text_config": {"tie_word_embeddings": False},
+        },
+    ),
+    "Qwen3VLMoeForConditionalGeneration": config(text_config={"norm_topk_prob": True}) | Recipe(edit=transpose_experts),
 }
 
 # These have no class in Transformers, and their checkpoints are laid out as another model's.
@@ -87,6 +106,9 @@ RECIPES |= {
     "DeepseekV3BidirectionalModel": like("DeepseekV3ForCausalLM"),
     "ExaoneMoEForCausalLM": like("ExaoneMoeForCausalLM"),
     "PhiMoEForCausalLM": like("PhimoeForCausalLM"),
+    "KimiK25ForConditionalGeneration": Recipe(
+        "Kimi_K25ForConditionalGeneration", {"text_config": ROUTED}, options={"language_model_only": True}
+    ),
     "MiMoForCausalLM": like("Qwen2ForCausalLM"),
     "MiniCPMForCausalLM": like("LlamaForCausalLM", scale_emb=12, scale_depth=1.4, dim_model_base=256),
     "PanguEmbeddedForCausalLM": like("LlamaForCausalLM"),
@@ -96,15 +118,18 @@ RECIPES |= {
         "LlamaForSequenceClassification", published={"pooling": "avg"}
     ),
     "Qwen2_5OmniModel": like("Qwen2_5OmniForConditionalGeneration"),
-    "LightOnOCRForConditionalGeneration": like("LightOnOcrForConditionalGeneration"),
-    "Cosmos3ForConditionalGeneration": like("Qwen3VLForConditionalGeneration"),
+    "LightOnOCRForConditionalGeneration": like(
+        "LightOnOcrForConditionalGeneration",
+        vision_feature_layer=-1,
+        projector_hidden_act="gelu",
+        multimodal_projector_bias=False,
+    ),
     "OpenCUAForConditionalGeneration": like("Qwen2_5_VLForConditionalGeneration"),
-    "Qwen3VLNemotronEmbedModel": like("Qwen3VLForConditionalGeneration"),
     "Qwen2ForRewardModel": like("Qwen2ForCausalLM")
     | adding(**{"score.0.weight": [512, 512], "score.0.bias": [512], "score.2.weight": [1, 512], "score.2.bias": [1]}),
     "Qwen2ForProcessRewardModel": like("Qwen2ForCausalLM")
     | adding(**{"score.0.weight": [512, 512], "score.0.bias": [512], "score.2.weight": [2, 512], "score.2.bias": [2]}),
-    "HF_ColBERT": like("BertModel") | adding(**{"linear.weight": [128, 256]}),
+    "HF_ColBERT": like("BertModel") | Recipe(renames={"^": "bert."}) | adding(**{"linear.weight": [128, 256]}),
     "ColBERTModernBertModel": like("ModernBertModel") | adding(**{"linear.weight": [128, 256]}),
 }
 
@@ -116,8 +141,7 @@ RECIPES |= {
         "TransformersMoEForCausalLM": "Qwen3MoeForCausalLM",
         "TransformersEmbeddingModel": "Qwen3Model",
         "TransformersMoEEmbeddingModel": "Qwen3MoeModel",
-        "TransformersForSequenceClassification": "Qwen3ForSequenceClassification",
-        "TransformersMoEForSequenceClassification": "Qwen3MoeForSequenceClassification",
+        "TransformersForSequenceClassification": "BertForSequenceClassification",
         "TransformersMultiModalForCausalLM": "Qwen2_5_VLForConditionalGeneration",
         "TransformersMultiModalMoEForCausalLM": "Qwen3VLMoeForConditionalGeneration",
     }.items()

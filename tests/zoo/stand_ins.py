@@ -1,5 +1,7 @@
 """What a CPU lacks. Each function is called in a rank before it loads, and its docstring goes into the table."""
 
+import os
+
 
 def dense_attention():
     """Dense MLA stands in for the sparse attention kernel."""
@@ -13,8 +15,6 @@ def dense_attention():
     CpuPlatform.get_attn_backend_cls = staticmethod(choose_dense)
 
 
-def triton_allocator():
-    """Setting Triton's allocator does nothing."""
-    from vllm.triton_utils import triton
-
-    triton.set_allocator = lambda allocator: None
+def no_fused_all_reduce():
+    """The kernel that fuses a product with its all-reduce is turned off."""
+    os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"

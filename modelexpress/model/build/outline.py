@@ -23,7 +23,7 @@ _VALUE = 2**-7
 
 @contextlib.contextmanager
 def recording(model: nn.Module, outline: Outline) -> Iterator[None]:
-    load_weights, own = model.load_weights, vars(model).get("load_weights")
+    load_weights, own = getattr(model, "load_weights", None), vars(model).get("load_weights")
 
     def noted(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         outline.append(entries := [])
@@ -32,7 +32,8 @@ def recording(model: nn.Module, outline: Outline) -> Iterator[None]:
             yield name, tensor
 
     def load_and_note(weights: Iterable[tuple[str, torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
-        return load_weights(noted(weights), *args, **kwargs)  # type: ignore[operator]
+        given = noted(weights) if isinstance(weights, Iterator) else list(noted(weights))
+        return load_weights(given, *args, **kwargs)  # type: ignore[misc]
 
     vars(model)["load_weights"] = load_and_note
     try:

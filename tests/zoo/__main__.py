@@ -1,0 +1,37 @@
+"""Tries every architecture and weight format, and writes docs/models.md. With names, it tries and prints only those."""
+
+import multiprocessing.forkserver
+import os
+import re
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import tests.conftest  # noqa: F401  Keeps vLLM on loopback.
+from tests.support.processes import CONTEXT, ROOT
+
+WORK = ROOT / ".build/zoo"
+_MOST_AT_ONCE = 8
+
+if __name__ == "__main__":
+    CONTEXT.set_forkserver_preload(["tests.zoo.preload"])
+    multiprocessing.forkserver.ensure_running()  # It imports vLLM while we do.
+    from tests.zoo import table
+    from tests.zoo.cases import ARCHITECTURES, VARIANTS, try_case
+    from tests.zoo.trial import DIFFERENT
+
+    def run(name):
+        result = try_case(name, folder := WORK / re.sub(r"\W+", "_", name))
+        shutil.rmtree(folder, ignore_errors=True)
+        print(table.row(name, result), flush=True)
+        return name, result
+
+    names = sys.argv[1:] or [*ARCHITECTURES, *VARIANTS]
+    if unknown := set(names) - {*ARCHITECTURES, *VARIANTS}:
+        sys.exit(f"there is no row {unknown.pop()!r} in docs/models.md")
+    WORK.mkdir(exist_ok=True)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as pool:
+        results = dict(pool.map(run, names))
+    if not sys.argv[1:]:
+        table.write(ROOT / "docs/models.md", results, ARCHITECTURES)
+    sys.exit(any(result.verdict == DIFFERENT for result in results.values()))
