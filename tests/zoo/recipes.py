@@ -34,6 +34,7 @@ SPARSE = Recipe(stand_in=stand_ins.dense_attention)
 ROUTED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 GLM = {"head_dim": 64}
 LFM = {"block_dim": 320, "conv_dim": 320}
+KDA = {"kda_layers": [1, 2], "full_attn_layers": [3, 4], "num_heads": 4, "head_dim": 128, "short_conv_kernel_size": 4}
 ABSOLUTE = config(position_embedding_type="absolute")
 
 RECIPES = {
@@ -42,11 +43,13 @@ RECIPES = {
     "DeepseekV3ForCausalLM": config(**ROUTED),
     "DeepseekV32ForCausalLM": config(**ROUTED) | SPARSE,
     "DeepseekV4ForCausalLM": Recipe(
+        changes={"o_groups": 2},
         published={
             "mlp_layer_types": ...,
             "layer_types": ...,
             "compress_ratios": [128, 128, 4, 128],
             "num_hash_layers": 2,
+            "topk_method": "noaux_tc",
         },
         renames={r"hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm", r"^model\.": "", "embed_tokens": "embed"},
     ),
@@ -57,8 +60,17 @@ RECIPES = {
     "HYV3ForCausalLM": config(expert_hidden_dim=256, first_k_dense_replace=1, route_norm=True, qk_norm=True),
     "HunYuanDenseV1ForCausalLM": config(head_dim=128),
     "HunYuanMoEV1ForCausalLM": config(head_dim=128),
-    "KimiLinearForCausalLM": HYBRID_MLA
-    | Recipe(published={"mla_use_nope": True, "first_k_dense_replace": 1}, stand_in=stand_ins.no_fused_all_reduce),
+    "KimiLinearForCausalLM": config(
+        num_hidden_layers=4,
+        layer_types=["linear_attention"] * 2 + ["full_attention"] * 2,
+        mlp_layer_types=["dense"] + ["sparse"] * 3,
+    )
+    | HYBRID_MLA
+    | Recipe(
+        published={"mla_use_nope": True, "linear_attn_config": KDA, "first_k_dense_replace": 1},
+        renames={r"layers\.0\.block_sparse_moe": "layers.0.mlp"},
+        stand_in=stand_ins.no_fused_all_reduce,
+    ),
     "Lfm2ForCausalLM": config(**LFM),
     "Lfm2MoeForCausalLM": config(layer_types=["conv", "full_attention"]),
     "LongcatFlashForCausalLM": config(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity")
@@ -106,9 +118,6 @@ RECIPES |= {
     "DeepseekV3BidirectionalModel": like("DeepseekV3ForCausalLM"),
     "ExaoneMoEForCausalLM": like("ExaoneMoeForCausalLM"),
     "PhiMoEForCausalLM": like("PhimoeForCausalLM"),
-    "KimiK25ForConditionalGeneration": Recipe(
-        "Kimi_K25ForConditionalGeneration", {"text_config": ROUTED}, options={"language_model_only": True}
-    ),
     "MiMoForCausalLM": like("Qwen2ForCausalLM"),
     "MiniCPMForCausalLM": like("LlamaForCausalLM", scale_emb=12, scale_depth=1.4, dim_model_base=256),
     "PanguEmbeddedForCausalLM": like("LlamaForCausalLM"),

@@ -1,6 +1,5 @@
 """One rank of any model: in a whole engine if that runs here, or else alone."""
 
-import ctypes
 import math
 import os
 import sys
@@ -14,17 +13,14 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 
 from tests.engines.vllm.ranks import PROMPTS, Rank, name_groups_by_replica
-from tests.zoo.state import describe
-
-_M_PERTURB = -6
+from tests.zoo.state import describe, fill_fresh_memory
 
 
 class ZooRank(Rank):
     def __init__(self, log):
         os.dup2(descriptor := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stdout.fileno())
         os.dup2(descriptor, sys.stderr.fileno())
-        # Memory that nothing has written then holds one value, which is not zero, in every process.
-        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xC3)
+        fill_fresh_memory()
         # vLLM inspects each model's class in a new Python, which would take most of the time.
         registry._run_in_subprocess = lambda inspect: inspect()
         self.models = []

@@ -1,5 +1,6 @@
 """Describes all the state that a model can reach. It shares no code and no list of names with our discovery."""
 
+import ctypes
 import gc
 import hashlib
 import logging
@@ -9,9 +10,19 @@ import numpy as np
 import torch
 
 _PLAIN = (bool, int, float, complex, str, bytes, bytearray, type(None), torch.dtype, torch.device, np.generic)
+_M_PERTURB = -6
 _ADDRESSES = range(1 << 44, 1 << 47)
 # Through these the whole process can be reached.
 _NOT_THE_MODELS = (type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)
+
+
+def fill_fresh_memory():
+    """Memory that nothing has written then holds one value, which is not zero, in every process."""
+    ctypes.CDLL(None).mallopt(_M_PERTURB, 0xC3)
+
+
+def differing(ours, theirs):
+    return {path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path)}
 
 
 def describe(model):
@@ -43,7 +54,8 @@ def _packed_weight(layer):
     """vLLM's CPU kernels keep a matrix in native memory, where only multiplying by it shows its values."""
     state = vars(layer)
     width = state.get("input_size_per_partition") or state.get("input_size") or state.get("embedding_dim")
-    if "cpu_linear" not in state or not width or layer.weight.is_meta or layer.weight.ndim > 2:
+    is_packed = state.get("cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear
+    if not is_packed or not width or layer.weight.is_meta or layer.weight.ndim > 2:
         return ""
     probe = torch.linspace(-1, 1, layer.weight.shape[1] if layer.weight.numel() else width)[None]
     return _digest(layer.cpu_linear(probe.to(layer.weight.dtype), layer.weight, None).float().numpy())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tests.support.processes import RegistryProcess, Remote, RemoteError
 from tests.zoo.replicas import ZooRank
+from tests.zoo.state import differing
 
 EQUAL_OUTPUTS, EQUAL_STATE, STORAGE = "equal outputs", "equal state", "reads storage"
 NOT_BUILT, DIFFERENT = "cannot be built here", "DIFFERENT"
@@ -64,15 +65,11 @@ class Trial(contextlib.ExitStack):
         if not lines or any("origin=peer" not in line for line in lines):
             said = [line for line in source.log() if not line.startswith("load")] + lines
             return Result(STORAGE, "; ".join(line.partition("reason=")[2] or line for line in said)[:400])
-        if differing := _differing(state, target.state()):
+        if paths := differing(state, target.state()):
             # What differs between two storage loads as well, such as a pointer, belongs to the process.
-            differing = sorted(set(differing) - set(_differing(state, self.start(how)[0].state())))
-        if differing:
-            return Result(DIFFERENT, f"{len(differing)} values, such as {', '.join(differing[:3])}")
+            paths = sorted(paths - differing(state, self.start(how)[0].state()))
+        if paths:
+            return Result(DIFFERENT, f"{len(paths)} values, such as {', '.join(paths[:3])}")
         if in_engine and target.outputs() != expected:
             return Result(DIFFERENT, "the outputs")
         return Result(EQUAL_OUTPUTS) if in_engine else Result(EQUAL_STATE, no_outputs)
-
-
-def _differing(ours, theirs):
-    return [path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path)]

@@ -85,8 +85,9 @@ class SglangAdapter:
         self._holds_placeholders = True
         self._build = build = PlaceholderBuild(self.model, SCOPE, hints)
         with set_default_torch_dtype(self._model_config.dtype), build.trace:
-            initialize_dummy_weights(self.model)
-            post_load_weights(self.model)
+            if not build.load_outline(self._device):
+                initialize_dummy_weights(self.model)
+                post_load_weights(self.model)
             DefaultModelLoader.postprocess_weights(self.model, self._device)
         self._weights = self._discover()
         build.require_filled_by(self._weights)
@@ -118,7 +119,10 @@ class SglangAdapter:
         if to_share:
             with contextlib.suppress(ModelExpressError):
                 self._build = attempt(lambda: StorageBuild(self.model, SCOPE))
-        self._storage.read_into(self.model, reason)
+        # A model with this method does there all that its loading derives, and a target calls just that.
+        build = None if hasattr(self.model, "post_load_weights") else self._build
+        with build.reading() if build else contextlib.nullcontext():
+            self._storage.read_into(self.model, reason)
         self._leftovers.require_gone()
 
     def discover_loaded(self) -> Weights:

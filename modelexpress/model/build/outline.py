@@ -5,7 +5,7 @@ Some models create or drop tensors as they read those. A target gets the same mo
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _VALUE = 2**-7
 
 
 @contextlib.contextmanager
-def recording(model: nn.Module, outline: Outline) -> Iterator[None]:
+def recording(model: nn.Module, outline: Outline, after_each_call: Callable[[], None]) -> Iterator[None]:
     load_weights, own = getattr(model, "load_weights", None), vars(model).get("load_weights")
 
     def noted(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -33,7 +33,9 @@ def recording(model: nn.Module, outline: Outline) -> Iterator[None]:
 
     def load_and_note(weights: Iterable[tuple[str, torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
         given = noted(weights) if isinstance(weights, Iterator) else list(noted(weights))
-        return load_weights(given, *args, **kwargs)  # type: ignore[misc]
+        loaded = load_weights(given, *args, **kwargs)  # type: ignore[misc]
+        after_each_call()
+        return loaded
 
     vars(model)["load_weights"] = load_and_note
     try:

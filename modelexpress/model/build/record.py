@@ -5,14 +5,14 @@ import contextlib
 import gc
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from modelexpress import limits
-from modelexpress.errors import LoadError, WeightsError
+from modelexpress.errors import LoadError, ModelExpressError, WeightsError
 from modelexpress.model.build.outline import Outline, deferred_layers, made_up, recording, structure
 from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
@@ -36,7 +36,7 @@ class Build:
         self.baseline, self._surroundings = Baseline.of(contents), Surroundings(contents)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps the reading of the checkpoint, without the post-processing."""
+        """Wraps the reading of the checkpoint."""
         return contextlib.nullcontext()
 
     def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
@@ -58,16 +58,17 @@ class StorageBuild(Build):
         self._structure, self._deferred = structure(contents), deferred_layers(contents)
         self._untouched: Untouched | None = Untouched(contents)
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> contextlib.AbstractContextManager[None]:
         outline: Outline = []
-        with recording(self._model, outline):
-            yield
-        # A model that cannot be examined still loads, and discovery then says why it is not shared.
-        with contextlib.suppress(WeightsError):
-            changes = structure(ModelContents(self._model, self._scope)).items() ^ self._structure.items()
-            if any(not name.startswith(self._deferred) for name, _ in changes):
-                self._outline = outline
+
+        def keep_outline_if_needed() -> None:
+            # A model that cannot be examined still loads, and discovery then says why it is not shared.
+            with contextlib.suppress(ModelExpressError):
+                changes = structure(ModelContents(self._model, self._scope)).items() ^ self._structure.items()
+                if any(not name.startswith(self._deferred) for name, _ in changes):
+                    self._outline = outline
+
+        return recording(self._model, outline, keep_outline_if_needed)
 
     def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
         if self._untouched:

@@ -57,10 +57,17 @@ def flip_bits(rank, suffix):
     weights.spans.storages[weights.layout.names.index(name)][3] ^= 1
 
 
+def leave_nothing_out():
+    """As for a model whose loading touches its rotary table."""
+    from modelexpress.model.build.untouched import Untouched
+
+    Untouched.names = lambda self, contents: frozenset()
+
+
 @pytest.mark.parametrize("tensor", ["w2_weight", "cos_sin_cache"])
 def test_a_flipped_bit_on_one_rank_sends_both_to_a_correct_storage_load(tensor, checkpoint, registry, start):
     """The rotary table outlives the model that a failed pull has spoilt."""
-    source = start(checkpoint("moe"), *DP_ATTENTION, size=2)
+    source = start(checkpoint("moe"), *DP_ATTENTION, size=2, before=leave_nothing_out)
     expected = source.tensors()
     source.ranks[1].run(flip_bits, tensor)
     target = start(checkpoint("moe"), *DP_ATTENTION, size=2)

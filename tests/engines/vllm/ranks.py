@@ -2,14 +2,13 @@
 
 import logging
 import os
-import socket
 
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from tests.support.processes import Ranks, Remote
+from tests.support.processes import Ranks, Remote, free_port
 
 PROMPTS = [[5, 17, 99, 3, 200, 41], list(range(10, 90))]
 
@@ -99,9 +98,7 @@ class Replica(Ranks):
         size = 1
         for axis in ("tensor", "pipeline", "data"):
             size *= options.get(f"{axis}_parallel_size", 1)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.ranks = []
+        port, self.ranks = free_port(), []
         for rank in range(size):
             launch = {
                 "RANK": rank,
