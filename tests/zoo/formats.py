@@ -4,12 +4,13 @@ import re
 
 import torch
 
+from tests.zoo.kernels import blackwell, hopper
 from tests.zoo.recipe import Recipe
 from tests.zoo.recipes import like
 
 FP8, GROUP = torch.float8_e4m3fn, 128
-DENSE, MOE, MLA = (
-    like(f"{name}ForCausalLM", architectures=[f"{name}ForCausalLM"]) for name in ("Llama", "Qwen3Moe", "DeepseekV3")
+DENSE, MOE, MLA, OSS = (
+    like(f"{name}ForCausalLM", architectures=[f"{name}ForCausalLM"]) for name in ("Llama", "Qwen3Moe", "DeepseekV3", "GptOss")
 )
 NOT_QUANTISED = ["lm_head", "re:.*mlp.gate$"]
 
@@ -40,6 +41,10 @@ def fp8(rows, columns):
 
 def block_fp8(rows, columns):
     return {"weight": fp8(rows, columns)["weight"], "weight_scale_inv": scales(-(-rows // 128), -(-columns // 128))}
+
+
+def channel_fp8(rows, columns):
+    return {"weight": fp8(rows, columns)["weight"], "weight_scale": scales(rows, 1)}
 
 
 def gptq(rows, columns):
@@ -97,11 +102,11 @@ def with_kv_scales(tensors, config):
         tensors.update({f"model.layers.{layer}.self_attn.{name}_scale": scales() * 10 for name in "kv"})
 
 
-INT8 = {"num_bits": 8, "type": "int"}
+INT8, FLOAT8 = ({"num_bits": 8, "type": kind} for kind in ("int", "float"))
 FORMATS = {
     "FP8": stored_as(fp8, quant_method="fp8", activation_scheme="static"),
     "Block FP8": stored_as(block_fp8, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]),
-    "FP8, quantised while loading": Recipe(options={"quantization": "fp8_per_tensor"}),
+    "FP8 quantised while loading": Recipe(options={"quantization": "fp8_per_tensor"}),
     "GPTQ": stored_as(gptq, quant_method="gptq", bits=4, group_size=GROUP, desc_act=False, sym=True),
     "AWQ": stored_as(awq, quant_method="awq", bits=4, group_size=GROUP, zero_point=True, version="gemm"),
     "compressed-tensors W8A8": compressed(
@@ -110,19 +115,64 @@ FORMATS = {
     "compressed-tensors W4A16": compressed(
         int4, "pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
     ),
+    "compressed-tensors FP8": compressed(
+        channel_fp8, "float-quantized", FLOAT8 | {"strategy": "channel"}, FLOAT8 | {"strategy": "token", "dynamic": True}
+    ),
     "NVFP4": stored_as(
         nvfp4, quant_method="modelopt", quant_algo="NVFP4", group_size=16, ignore=["lm_head", "*mlp.gate"]
     ),
+    "MXFP4": Recipe(edit=mxfp4),
+    "FP8 KV scales": Recipe(edit=with_kv_scales, options={"kv_cache_dtype": "fp8"}),
+}
+MODELS = {"dense": DENSE, "experts": MOE, "DeepSeek V3": MLA, "GPT-OSS": OSS}
+
+
+def on(gpu, **back_ends):
+    return Recipe(stand_in=gpu, options={f"{layers}_backend": name for layers, name in back_ends.items()})
+
+
+# vLLM refuses a back end for experts that it cannot use, so a row never falls back to another one unnoticed.
+BACK_ENDS = {
+    "CPU": Recipe(),
+    "Triton": on(hopper, moe="triton", linear="triton"),
+    "CUTLASS": on(blackwell, moe="cutlass", linear="cutlass"),
+    "DeepGEMM on Hopper": on(hopper, moe="deep_gemm", linear="deep_gemm"),
+    "DeepGEMM on Blackwell": on(blackwell, moe="deep_gemm", linear="deep_gemm"),
+    "Marlin": on(hopper, moe="marlin", linear="marlin"),
+    "Machete": on(hopper, linear="machete"),
+    "FlashInfer CUTLASS": on(blackwell, moe="flashinfer_cutlass", linear="flashinfer_cutlass"),
+    "FlashInfer TRT-LLM": on(blackwell, moe="flashinfer_trtllm", linear="flashinfer_trtllm"),
+}
+# A model with experts has dense layers too, in its attention.
+ROWS = {
+    ("FP8", "dense"): ["CUTLASS"],
+    ("FP8", "experts"): ["Triton", "Marlin", "FlashInfer CUTLASS"],
+    ("FP8", "DeepSeek V3"): ["FlashInfer TRT-LLM"],
+    ("FP8 quantised while loading", "dense"): ["CUTLASS"],
+    ("FP8 quantised while loading", "experts"): ["Triton"],
+    ("FP8 KV scales", "dense"): ["CUTLASS"],
+    ("Block FP8", "dense"): ["CUTLASS"],
+    ("Block FP8", "experts"): ["Triton", "DeepGEMM on Hopper", "Marlin"],
+    ("Block FP8", "DeepSeek V3"): ["Triton", "DeepGEMM on Blackwell", "FlashInfer TRT-LLM"],
+    ("MXFP4", "GPT-OSS"): ["Marlin", "FlashInfer TRT-LLM"],
+    ("NVFP4", "dense"): ["CUTLASS"],
+    ("NVFP4", "experts"): ["CUTLASS", "Marlin", "FlashInfer CUTLASS", "FlashInfer TRT-LLM"],
+    ("GPTQ", "dense"): ["CPU", "Machete"],
+    ("GPTQ", "experts"): ["Marlin"],
+    ("AWQ", "dense"): ["CPU"],
+    ("AWQ", "experts"): ["Marlin"],
+    ("compressed-tensors FP8", "experts"): ["CUTLASS"],
+    ("compressed-tensors W8A8", "dense"): ["CPU"],
+    ("compressed-tensors W8A8", "experts"): ["Triton"],
+    ("compressed-tensors W4A16", "dense"): ["CPU"],
+    ("compressed-tensors W4A16", "experts"): ["Marlin"],
 }
 VARIANTS = {
     **{
-        f"{name}, {kind}": model | recipe
-        for name, recipe in FORMATS.items()
-        for kind, model in [("dense", DENSE), ("experts", MOE)]
+        f"{name}, {model}, {back_end}": MODELS[model] | FORMATS[name] | BACK_ENDS[back_end]
+        for (name, model), back_ends in ROWS.items()
+        for back_end in back_ends
     },
-    "Block FP8, DeepSeek V3": MLA | FORMATS["Block FP8"],
-    "MXFP4, GPT-OSS": like("GptOssForCausalLM", architectures=["GptOssForCausalLM"]) | Recipe(edit=mxfp4),
-    "FP8 KV scales": DENSE | Recipe(edit=with_kv_scales, options={"kv_cache_dtype": "fp8"}),
     "LoRA enabled": DENSE | Recipe(options={"enable_lora": True}),
     "CPU offload": DENSE | Recipe(options={"cpu_offload_gb": 0.002}),
 }
