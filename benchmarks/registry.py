@@ -18,9 +18,10 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
 from modelexpress.pull.find import Finder
 from modelexpress.registry import labels
-from modelexpress.registry.client.connection import for_commands
+from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
+from modelexpress.settings import Address
 from modelexpress.wire.swarm_pb2 import AttendRequest, SyncRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 from tests.support.processes import MODELEXPRESS, RegistryProcess, Remote
@@ -72,7 +73,8 @@ class Workers:
         async with grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             record = pb.PublishMetadataRequest(identity=to_wire(IDENTITY), worker=worker, worker_id=name)
             attendance = SwarmServiceStub(channel).Attend(AttendRequest())
-            await P2pServiceStub(channel).PublishMetadata(record, timeout=30)
+            with contextlib.suppress(grpc.RpcError):  # Its heartbeats then fail.
+                await P2pServiceStub(channel).PublishMetadata(record, timeout=30)
             sync, failed, delay = SwarmServiceStub(channel).Sync, 0, INTERVAL
             while time.monotonic() < until:
                 await asyncio.sleep(delay)
@@ -113,14 +115,15 @@ def under_load(store, count, arrival, seconds):
         workers.begin("run", arrival + INTERVAL + seconds)
         time.sleep(arrival + INTERVAL)
         settings = mx.Settings(server_address=registry.address)
-        connection = stack.enter_context(contextlib.closing(for_commands(settings)))
+        # On a slow host the registry falls behind, which must show in the figures and not end the run.
+        connection = stack.enter_context(contextlib.closing(Connection(Address.parse(registry.address), settings, 300)))
         finder, lookups, stale = Finder(connection, IDENTITY, 0, Trust(settings)), [], set()
         started, cpu = time.monotonic(), cpu_seconds(registry.process.pid)
         while (now := time.monotonic()) < started + seconds:
-            found = finder.listed()
-            connection.call(
-                "GetMetadata", pb.GetMetadataRequest(mx_source_id=IDENTITY.mx_source_id, worker_id=found[0])
-            )
+            for name in finder.listed()[:1]:
+                connection.call(
+                    "GetMetadata", pb.GetMetadataRequest(mx_source_id=IDENTITY.mx_source_id, worker_id=name)
+                )
             lookups.append(time.monotonic() - now)
             if len(lookups) % 80 == 0:  # More often than a stale worker would take to return.
                 listing = connection.call("ListSources", pb.ListSourcesRequest(status_filter=pb.SOURCE_STATUS_STALE))

@@ -10,7 +10,8 @@ from tests.zoo.recipes import like
 
 FP8, GROUP = torch.float8_e4m3fn, 128
 DENSE, MOE, MLA, OSS = (
-    like(f"{name}ForCausalLM", architectures=[f"{name}ForCausalLM"]) for name in ("Llama", "Qwen3Moe", "DeepseekV3", "GptOss")
+    like(f"{name}ForCausalLM", architectures=[f"{name}ForCausalLM"])
+    for name in ("Llama", "Qwen3Moe", "DeepseekV3", "GptOss")
 )
 NOT_QUANTISED = ["lm_head", "re:.*mlp.gate$"]
 
@@ -116,7 +117,10 @@ FORMATS = {
         int4, "pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
     ),
     "compressed-tensors FP8": compressed(
-        channel_fp8, "float-quantized", FLOAT8 | {"strategy": "channel"}, FLOAT8 | {"strategy": "token", "dynamic": True}
+        channel_fp8,
+        "float-quantized",
+        FLOAT8 | {"strategy": "channel"},
+        FLOAT8 | {"strategy": "token", "dynamic": True},
     ),
     "NVFP4": stored_as(
         nvfp4, quant_method="modelopt", quant_algo="NVFP4", group_size=16, ignore=["lm_head", "*mlp.gate"]
