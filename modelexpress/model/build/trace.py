@@ -1,5 +1,6 @@
 """Follows placeholder values through every torch operation, to find any that a pull would leave in place."""
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -28,6 +29,17 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         # Memory that depends on placeholders, and the line of code that made it so.
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._eager = contextlib.ExitStack()
+
+    def __enter__(self) -> "Trace":
+        # Torch cannot compile under a mode. Left to try, it raises, or never compiles that function again.
+        self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with self._eager:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def mark(self, tensors: Iterable[torch.Tensor]) -> None:
         origin = ""
@@ -39,7 +51,12 @@ class Trace(TorchDispatchMode):
         result = func(*args, **(kwargs := kwargs or {}))
         name = func.__name__.partition(".")[0]
         takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
-        given = [*args, *kwargs.values()]
+        # In inference mode, `table.to(weight)` and `table.view_as(weight)` arrive whole. They read only the table.
+        given = (
+            args[:1]
+            if func.namespace == "aten" and (name == "to" or name.endswith("_as"))
+            else [*args, *kwargs.values()]
+        )
         # Layers that have no memory at first get their placeholders from this operation.
         if name == "uniform_" or (not takes_only_the_shape and any(s in self._origins for s in _storages(given))):
             values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
@@ -99,7 +116,7 @@ def _storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
             yield from _storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
         elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             with torch._C.DisableTorchFunction():
-                has_memory = value.layout == torch.strided and not value.is_meta
+                has_memory = value.layout == torch.strided and not value.is_meta and torch._C._has_storage(value)
                 storage = value.untyped_storage() if has_memory else None
             if storage is not None:
                 yield storage
