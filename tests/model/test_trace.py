@@ -1,5 +1,7 @@
 """What GPU back ends do as they post-process weights must work under the trace, and must not cause a refusal."""
 
+from typing import ClassVar
+
 import pytest
 import torch
 from torch import nn
@@ -53,3 +55,12 @@ def test_a_tensor_that_has_no_storage_does_not_hide_the_reason_for_a_refusal():
     build, weights = as_target(Model(), {}, lambda model: setattr(model, "workspace", model.weight + 1))
     with pytest.raises(WeightsError, match=r"^workspace "):
         build.require_filled_by(weights)
+
+
+def test_a_discarded_model_leaves_no_addresses_noted_as_processed():
+    class Rotating(Model):
+        scaled: ClassVar = {7}
+
+    build, _ = as_target(Rotating(), {}, lambda model: model.scaled.add(model.weight.data_ptr()))
+    build.undo()
+    assert Rotating.scaled == {7}

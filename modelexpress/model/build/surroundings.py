@@ -46,6 +46,9 @@ class Surroundings:
         for holder, name, value in list(self._all()):
             before, floats, entries = self._former(holder, name)
             tensors = [leaf for leaf in _leaves(value) if issubclass(type(leaf), torch.Tensor)] if memory else []
+            if type(value) is set and value is before:
+                # Post-processing notes by address what it has done, and the next model may get the same addresses.
+                value -= {member for member in value - entries if type(member) is int}
             if memory and hasattr(type(value), "cache_clear"):
                 value.cache_clear()
             elif _floats(value) != floats or any(tensor.untyped_storage() in memory for tensor in tensors):
