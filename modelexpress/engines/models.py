@@ -31,7 +31,8 @@ def empty_parameters(model: nn.Module) -> None:
     """An engine may still hold a model that we have given up, so its memory is released by hand."""
     for parameter in model.parameters():
         if not hasattr(parameter, "__tensor_flatten__"):
-            parameter.data = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+            nothing = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+            vars(torch._C.TensorBase)["data"].__set__(parameter, nothing)  # A subclass may forbid its own `data`.
 
 
 def reclaim(device: torch.device) -> None:
