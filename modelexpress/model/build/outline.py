@@ -62,3 +62,13 @@ def structure(contents: ModelContents) -> dict[str, object]:
 def deferred_layers(contents: ModelContents) -> tuple[str, ...]:
     """Layers that quantise as they load begin with no memory. An engine's own placeholders complete those too."""
     return tuple({name.rpartition(".")[0] + "." for name, tensor in contents.tensors.items() if tensor.is_meta})
+
+
+def has_hollow_parameters(contents: ModelContents) -> bool:
+    """Such a parameter keeps its values in other tensors, where an engine's own placeholders do not reach."""
+    hollow = tuple(f"{name}." for name in contents.checkpointed if _is_empty(contents.tensors[name]))
+    return any(name.startswith(hollow) for name in contents.tensors)
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and not tensor.numel()

@@ -13,7 +13,14 @@ from torch import nn
 
 from modelexpress import limits
 from modelexpress.errors import LoadError, ModelExpressError, WeightsError
-from modelexpress.model.build.outline import Outline, deferred_layers, made_up, recording, structure
+from modelexpress.model.build.outline import (
+    Outline,
+    deferred_layers,
+    has_hollow_parameters,
+    made_up,
+    recording,
+    structure,
+)
 from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
 from modelexpress.model.build.untouched import Untouched
@@ -55,7 +62,9 @@ class StorageBuild(Build):
 
     def _examine(self, contents: ModelContents) -> None:
         super()._examine(contents)
-        self._structure, self._deferred = structure(contents), deferred_layers(contents)
+        # With no structure to compare, everything counts as changed, and so a target gets the outline.
+        known = {} if has_hollow_parameters(contents) else structure(contents)
+        self._structure, self._deferred = known, deferred_layers(contents)
         self._untouched: Untouched | None = Untouched(contents)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
