@@ -42,5 +42,5 @@ def try_case(name, folder, *, in_engine=True):
     if recipe.draft:
         options["speculative_config"] = options["speculative_config"] | {"model": str(folder / "draft")}
     with Trial(folder, options) as trial:
-        verdict, why = trial.compare(in_engine=in_engine)
+        verdict, why = trial.compare(in_engine=in_engine and not recipe.state_only)
     return Result(verdict, " ".join(filter(None, [recipe.stand_in and recipe.stand_in.__doc__, why])))

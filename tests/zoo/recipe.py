@@ -14,6 +14,7 @@ class Recipe:
     draft: Callable | None = None  # Returns the tensors and the config of a draft model.
     options: dict = field(default_factory=dict)  # For vLLM.
     stand_in: Callable | None = None  # Supplies what only a GPU has. Its docstring goes into the table.
+    state_only: bool = False  # Its stand-ins cannot generate, so no engine is tried.
 
     def __or__(self, other):
         """Joins two recipes. The second one wins."""
