@@ -14,6 +14,7 @@ DENSE, MOE, MLA, OSS = (
     for name in ("Llama", "Qwen3Moe", "DeepseekV3", "GptOss")
 )
 NOT_QUANTISED = ["lm_head", "re:.*mlp.gate$"]
+FP8_METHOD = {"quant_method": "fp8", "modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(4)]}
 
 
 def scales(*shape, dtype=torch.float32):
@@ -103,10 +104,26 @@ def with_kv_scales(tensors, config):
         tensors.update({f"model.layers.{layer}.self_attn.{name}_scale": scales() * 10 for name in "kv"})
 
 
+def with_rotations(tensors, config):
+    """As QuIP and SpinQuant store a model. Layers of one width share a matrix, which post-processing scales once."""
+    rotation = torch.randn(64, 64).sign().bfloat16()
+    FORMATS["compressed-tensors W4A16"].edit(tensors, config)
+    for layer in range(config["num_hidden_layers"]):
+        tensors[f"model.layers.{layer}.mlp.down_proj.r_input.weight"] = rotation.clone()
+    scheme = {
+        "type": "random-hadamard",
+        "head_dim": 64,
+        "apply": [{"targets": ["re:.*down_proj"], "location": "input"}],
+    }
+    config["quantization_config"] = config["quantization_config"] | {
+        "transform_config": {"config_groups": {"r": scheme}}
+    }
+
+
 INT8, FLOAT8 = ({"num_bits": 8, "type": kind} for kind in ("int", "float"))
 FORMATS = {
-    "FP8": stored_as(fp8, quant_method="fp8", activation_scheme="static"),
-    "Block FP8": stored_as(block_fp8, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]),
+    "FP8": stored_as(fp8, **FP8_METHOD, activation_scheme="static"),
+    "Block FP8": stored_as(block_fp8, **FP8_METHOD, activation_scheme="dynamic", weight_block_size=[128, 128]),
     "FP8 quantised while loading": Recipe(options={"quantization": "fp8_per_tensor"}),
     "GPTQ": stored_as(gptq, quant_method="gptq", bits=4, group_size=GROUP, desc_act=False, sym=True),
     "AWQ": stored_as(awq, quant_method="awq", bits=4, group_size=GROUP, zero_point=True, version="gemm"),
@@ -125,6 +142,7 @@ FORMATS = {
     "NVFP4": stored_as(
         nvfp4, quant_method="modelopt", quant_algo="NVFP4", group_size=16, ignore=["lm_head", "*mlp.gate"]
     ),
+    "compressed-tensors with rotations": Recipe(edit=with_rotations),
     "MXFP4": Recipe(edit=mxfp4),
     "FP8 KV scales": Recipe(edit=with_kv_scales, options={"kv_cache_dtype": "fp8"}),
 }
@@ -132,10 +150,11 @@ MODELS = {"dense": DENSE, "experts": MOE, "DeepSeek V3": MLA, "GPT-OSS": OSS}
 
 
 def on(gpu, **back_ends):
-    return Recipe(stand_in=gpu, options={f"{layers}_backend": name for layers, name in back_ends.items()})
+    options = {f"{layers}_backend": name for layers, name in back_ends.items()}
+    return Recipe(stand_in=gpu, options=options, state_only=True)
 
 
-# vLLM refuses a back end for experts that it cannot use, so a row never falls back to another one unnoticed.
+# vLLM refuses a back end that it cannot use. Dense layers get the GPU's default if the back end has no kernel for them.
 BACK_ENDS = {
     "CPU": Recipe(),
     "Triton": on(hopper, moe="triton", linear="triton"),
@@ -145,6 +164,7 @@ BACK_ENDS = {
     "Marlin": on(hopper, moe="marlin", linear="marlin"),
     "Machete": on(hopper, linear="machete"),
     "FlashInfer CUTLASS": on(blackwell, moe="flashinfer_cutlass", linear="flashinfer_cutlass"),
+    "FlashInfer CuTe DSL": on(blackwell, moe="flashinfer_cutedsl", linear="flashinfer_cutedsl"),
     "FlashInfer TRT-LLM": on(blackwell, moe="flashinfer_trtllm", linear="flashinfer_trtllm"),
 }
 # A model with experts has dense layers too, in its attention.
@@ -160,7 +180,7 @@ ROWS = {
     ("Block FP8", "DeepSeek V3"): ["Triton", "DeepGEMM on Blackwell", "FlashInfer TRT-LLM"],
     ("MXFP4", "GPT-OSS"): ["Marlin", "FlashInfer TRT-LLM"],
     ("NVFP4", "dense"): ["CUTLASS"],
-    ("NVFP4", "experts"): ["CUTLASS", "Marlin", "FlashInfer CUTLASS", "FlashInfer TRT-LLM"],
+    ("NVFP4", "experts"): ["CUTLASS", "Marlin", "FlashInfer CUTLASS", "FlashInfer CuTe DSL", "FlashInfer TRT-LLM"],
     ("GPTQ", "dense"): ["CPU", "Machete"],
     ("GPTQ", "experts"): ["Marlin"],
     ("AWQ", "dense"): ["CPU"],
@@ -170,10 +190,11 @@ ROWS = {
     ("compressed-tensors W8A8", "experts"): ["Triton"],
     ("compressed-tensors W4A16", "dense"): ["CPU"],
     ("compressed-tensors W4A16", "experts"): ["Marlin"],
+    ("compressed-tensors with rotations", "dense"): ["Marlin"],
 }
 VARIANTS = {
     **{
-        f"{name}, {model}, {back_end}": MODELS[model] | FORMATS[name] | BACK_ENDS[back_end]
+        f"{name}, {model}, {back_end}".removesuffix(", CPU"): MODELS[model] | FORMATS[name] | BACK_ENDS[back_end]
         for (name, model), back_ends in ROWS.items()
         for back_end in back_ends
     },

@@ -1,7 +1,7 @@
 """Lets vLLM's GPU back ends choose themselves and post-process weights on a CPU.
 
-Each stand-in for a kernel gives that kernel's shapes, strides and dtypes, and moves or changes the values. Its order
-of elements is not the real one, so nothing can generate from the result.
+A stand-in makes its result from the same tensors as the kernel does, in the size that vLLM expects. The values and
+their order are not the real ones, so nothing can generate from them.
 """
 
 import importlib.machinery
@@ -20,12 +20,12 @@ _SEE_A_GPU = (
 
 
 def hopper():
-    """Quantisation sees an H100, and plain torch stands in for the kernels that quantise and repack."""
+    """Quantisation sees an H100, and plain torch stands in for the GPU's kernels."""
     _gpu(9)
 
 
 def blackwell():
-    """Quantisation sees a B200, and plain torch stands in for the kernels that quantise and repack."""
+    """Quantisation sees a B200, and plain torch stands in for the GPU's kernels."""
     _gpu(10)
 
 
@@ -72,7 +72,7 @@ def _supply_vllm_kernels():
     def block_product(rows, weight, row_scales, scales, block_size, output_dtype):
         return _product(rows, weight, scales).to(output_dtype)
 
-    def marlin_repack(packed, size_k, size_n, num_bits, is_a_8bit):
+    def marlin_repack(packed, size_k, size_n, num_bits, is_a_8bit=False):
         return packed.flip(0).reshape(size_k // 16, size_n * num_bits // 2)
 
     supply_fp8_kernel()
@@ -109,6 +109,11 @@ def _supply_deep_gemm():
 
 
 def _supply_flashinfer():
+    from vllm.model_executor.kernels.linear.scaled_mm import flashinfer
+
+    def multiply(rows, columns, scale_a, scale_b, out_dtype, bias):
+        return _product(rows, columns.T, scale_b).to(out_dtype)
+
     def row_order(matrix, *tiling):
         return torch.arange(len(matrix)).flip(0)
 
@@ -121,12 +126,18 @@ def _supply_flashinfer():
     def interleave(scales):
         return torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4, 0, -scales.shape[-2] % 128)).flatten().flip(0)
 
+    def view_as_tiles(scales, m, k, num_groups, sf_vec_size):
+        return scales.view(num_groups, m // 128, -1, 512).permute(3, 1, 2, 0)
+
     # Without this, vLLM would ask NVIDIA's server whether it can download kernels.
     os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
+    flashinfer.flashinfer_scaled_fp8_mm = multiply
     interleaving = dict.fromkeys(["block_scale_interleave", "nvfp4_block_scale_interleave"], interleave)
     shuffling = dict.fromkeys(["shuffle_matrix_a", "shuffle_matrix_sf_a", "reorder_rows_for_gated_act_gemm"], shuffle)
     formats = ("fp8_block_scale", "fp8_per_tensor_scale", "fp4_block_scale", "mxint4_block_scale", "bf16")
-    _module("flashinfer", fp4_quantize=_absent, **interleaving, **shuffling)
+    _module("flashinfer.cute_dsl")
+    _module("flashinfer.cute_dsl.utils", convert_sf_to_mma_layout=view_as_tiles)
+    _module("flashinfer", fp4_quantize=_absent, cute_dsl_fused_moe_nvfp4=_absent, **interleaving, **shuffling)
     _module("flashinfer.fp4_quantization", **interleaving)
     _module("flashinfer.utils", get_shuffle_matrix_a_row_indices=row_order)
     _module("flashinfer.fused_moe", cutlass_fused_moe=_absent, **{f"trtllm_{name}_moe": _absent for name in formats})
