@@ -11,7 +11,6 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
-from vllm.platforms.cpu import CpuPlatform
 
 from tests.engines.vllm.ranks import PROMPTS, Rank, name_groups_by_replica
 from tests.zoo.state import describe, fill_fresh_memory
@@ -24,8 +23,6 @@ class ZooRank(Rank):
         fill_fresh_memory()
         # vLLM inspects each model's class in a new Python, which would take most of the time.
         registry._run_in_subprocess = lambda inspect: inspect()
-        # It also searches every loaded module for Triton's kernels, of which none runs here.
-        CpuPlatform.register_triton_kernel_overrides = staticmethod(lambda: None)
         self.models = []
 
     def start_engine(self, folder, before=None, **options):

@@ -31,6 +31,8 @@ def describe(model):
     for path, thing in queue:
         if isinstance(thing, _PLAIN):
             found[path] = "an address" if type(thing) is int and thing in _ADDRESSES else repr(thing)[:200]
+        elif type(thing).__name__ == "VllmConfig":
+            continue  # It differs in every process, so each model would need a second storage load.
         elif not isinstance(thing, _NOT_THE_MODELS) and (id(thing) not in seen or type(thing) is tuple):
             seen[id(thing)] = thing
             if text := _values(thing):

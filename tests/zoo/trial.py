@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.processes import RegistryProcess, Remote, RemoteError
@@ -66,6 +67,7 @@ class Trial(contextlib.ExitStack):
             said = [line for line in source.log() if not line.startswith("load")] + lines
             return Result(STORAGE, "; ".join(line.partition("reason=")[2] or line for line in said)[:400])
         if paths := differing(state, target.state()):
+            Path(f"{self._folder}.differences").write_text("\n".join(sorted(paths)))
             # What differs between two storage loads as well, such as a pointer, belongs to the process.
             paths = sorted(paths - differing(state, self.start(how)[0].state()))
         if paths:
