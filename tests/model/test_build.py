@@ -127,9 +127,14 @@ def test_only_what_loading_touches_is_sent(process, sent):
     assert model.rotary.data_ptr() == address
 
 
-def test_a_target_refuses_if_its_placeholders_reach_what_the_source_left_out():
+@pytest.mark.parametrize(
+    "process",
+    [lambda model: model.other.copy_(model.weight), lambda model: model.weight[0] < 1 and model.other.fill_(1)],
+    ids=["as values", "through a branch"],
+)
+def test_a_target_refuses_if_its_placeholders_reach_what_the_source_left_out(process):
     _, hints = as_source(Model())
-    build, weights = as_target(Model(), hints, lambda model: model.other.copy_(model.weight))
+    build, weights = as_target(Model(), hints, process)
     with pytest.raises(WeightsError, match=r"^other "):
         build.require_filled_by(weights)
 

@@ -23,7 +23,7 @@ from modelexpress.model.build.outline import (
 )
 from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
-from modelexpress.model.build.untouched import Untouched
+from modelexpress.model.build.untouched import Untouched, digests
 from modelexpress.model.contents import ModelContents, Scope
 from modelexpress.model.discover import discover
 from modelexpress.model.scalars import Baseline
@@ -91,11 +91,14 @@ class PlaceholderBuild(Build):
     def __init__(self, model: nn.Module, scope: Scope, hints: Mapping[str, str]) -> None:
         self.trace = Trace()  # To be entered for loading and post-processing.
         self._survivors: list[Survivor] = []
+        self._hints = hints
         super().__init__(model, scope)
-        self._left_out, self._outline = frozenset(_unpack(hints.get("left_out"))), _unpack(hints.get("outline"))
 
     def _examine(self, contents: ModelContents) -> None:
         super()._examine(contents)
+        self._left_out = frozenset(_unpack(self._hints.get("left_out")))
+        self._outline = _unpack(self._hints.get("outline"))
+        self._as_constructed = digests(contents.tensors, self._left_out)
         self.trace.mark(contents.tensors[name] for name in contents.checkpointed)
 
     def load_outline(self, device: torch.device) -> bool:
@@ -113,6 +116,10 @@ class PlaceholderBuild(Build):
         self._survivors = self.trace.survivors(weights)
         if self._survivors:
             raise WeightsError(f"{self._survivors[0].description} would keep a value made from placeholders")
+        # A placeholder may also reach a tensor as a Python number, or by the branch that it makes the code take.
+        now = digests(ModelContents(self._model, self._scope).tensors, self._left_out) if self._left_out else {}
+        if changed := now.items() ^ self._as_constructed.items():
+            raise WeightsError(f"{min(changed)[0]} would keep a value made from placeholders")
 
     def undo(self) -> "Leftovers":
         self._surroundings.undo({memory for survivor in self._survivors if (memory := survivor.memory()) is not None})

@@ -5,7 +5,7 @@ A target's constructor makes its own, so they are not sent, and serving may chan
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 import xxhash
@@ -20,14 +20,14 @@ class Untouched:
 
     def __init__(self, contents: ModelContents) -> None:
         self._before = []
-        for views in _by_storage(contents).values():
+        for views in _by_storage(contents.tensors).values():
             if not views.keys() & contents.checkpointed:
                 memory = _bytes_of(next(iter(views.values())))
                 self._before.append((memory, _places(views), _digest(memory), _trap_writes(memory)))
 
     def names(self, contents: ModelContents) -> frozenset[str]:
         """Once loading has ended. Memory counts only if every name that viewed it still does, and no other."""
-        now, found = _by_storage(contents), set[str]()
+        now, found = _by_storage(contents.tensors), set[str]()
         for memory, places, digest, is_trapped in self._before:
             was_written = is_trapped and not torch._C._is_cow_tensor(memory)  # type: ignore[attr-defined]
             memory.data_ptr()  # This ends the trap, and copies nothing.
@@ -55,9 +55,9 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return storage._cdata if storage.resizable() else storage.data_ptr()
 
 
-def _by_storage(contents: ModelContents) -> dict[int, dict[str, torch.Tensor]]:
+def _by_storage(tensors: Mapping[str, torch.Tensor]) -> dict[int, dict[str, torch.Tensor]]:
     groups: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for name, tensor in contents.tensors.items():
+    for name, tensor in tensors.items():
         if tensor.layout == torch.strided and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor):
             groups[_storage_id(tensor)][name] = tensor
     return groups
@@ -76,3 +76,11 @@ def _digest(memory: torch.Tensor) -> int:
     for step in memory.split(_STEP):
         digest.update(step.to("cpu", copy=True).numpy())
     return digest.intdigest()
+
+
+def digests(tensors: Mapping[str, torch.Tensor], names: Collection[str]) -> dict[str, int]:
+    """Of the memory behind each of these names. Many layers may name one table, which is read once."""
+    found: dict[str, int] = {}
+    for views in _by_storage({name: tensors[name] for name in names if name in tensors}).values():
+        found |= dict.fromkeys(views, _digest(_bytes_of(next(iter(views.values())))))
+    return found
