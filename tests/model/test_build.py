@@ -14,6 +14,7 @@ from modelexpress.model.discover import discover
 from tests.model import planted
 from tests.support.workers import IDENTITY
 
+SCOPE = Scope(names="load_weights")  # As in the engines.
 CHECKPOINT = {"weight": torch.arange(1.0, 5), "token_map": torch.tensor([2, 0]), "large": torch.ones(1 << 19)}
 
 
@@ -28,7 +29,7 @@ class Model(planted.Hiding):
 
 
 def as_source(model, process=lambda model: None):
-    build = StorageBuild(model, Scope())
+    build = StorageBuild(model, SCOPE)
     with build.reading():
         model.load_weights(CHECKPOINT.items())
     process(model)
@@ -36,7 +37,7 @@ def as_source(model, process=lambda model: None):
 
 
 def as_target(model, hints, process=lambda model: None):
-    build = PlaceholderBuild(model, Scope(), hints)
+    build = PlaceholderBuild(model, SCOPE, hints)
     with build.trace:
         build.load_outline(torch.device("cpu")) or model.weight.uniform_()
         process(model)
