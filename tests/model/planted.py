@@ -1,7 +1,6 @@
 """Ways in which post-processing may hide a value that it has made from the weights.
 
-Each kind is a function that is given a layer and a tensor. It hides the tensor's first value, and returns nothing.
-`recall` gives the value back.
+Each kind is a function that hides a tensor's first value for a layer, and one that gives the value back.
 """
 
 import array
@@ -36,6 +35,15 @@ class Foreign(logging.Filter):
 @functools.cache
 def memoised():
     return _current.pop() * 1
+
+
+def forget_all():
+    """Makes this process as good as a new one."""
+    globals().update(TABLE=None, FACTOR=1.0)
+    Hiding.table, Hiding.factor = None, 1.0
+    for table in (CACHE, _BY_LAYER, vars(_OF_THREAD)):
+        table.clear()
+    memoised.cache_clear()
 
 
 def in_global(layer, tensor):
@@ -79,7 +87,6 @@ def first(tensor):
     return tensor[0].item()
 
 
-# Each is how to hide it, and how to get it back.
 TRANSFERRED = {
     "an attribute": (attribute(lambda t: t), lambda layer: layer.helper[0]),
     "a slot": (in_slot, lambda layer: layer.helper.value[0]),

@@ -45,9 +45,8 @@ def as_target(model, hints, process=lambda model: None):
 
 
 class Rank:
-    """In a process of its own, since a hidden value may be left in a global."""
-
     def __init__(self, kind):
+        planted.forget_all()
         self._hide, self._recall = planted.KINDS[kind]
 
     def _process(self, model):
@@ -80,9 +79,9 @@ class Rank:
 
 
 @pytest.mark.parametrize("kind", planted.KINDS)
-def test_hidden_state_is_transferred_or_refused_and_then_right(spawn, kind):
-    source = spawn(Rank, kind)
-    refusal, value = spawn(Rank, kind).pull(*source.read_storage())
+def test_hidden_state_is_transferred_or_refused_and_then_right(kind):
+    offered = Rank(kind).read_storage()
+    refusal, value = Rank(kind).pull(*offered)
     assert value == 3 and bool(refusal) == (kind in planted.REFUSED)
 
 

@@ -66,7 +66,7 @@ def test_a_quantised_config(tmp_path, quantization, bits):
 
 @pytest.mark.parametrize(
     "change",
-    [{"hidden_size": "8"}, {"vocab_size": None}, {"num_hidden_layers": None}, {"quantization_config": {"a": 1}}],
+    [{"hidden_size": "wide"}, {"vocab_size": None}, {"num_hidden_layers": None}, {"quantization_config": {"a": 1}}],
 )
 def test_a_config_that_lacks_a_size_gives_no_bytes_and_says_which(tmp_path, change):
     (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **change}))

@@ -83,6 +83,7 @@ def test_two_hosts(network, stack):
     assert re.search("skip  host +one-sided .*RDMA", output) and listener.wait(20) == 0
 
 
+@pytest.mark.slow
 def test_a_missing_listener_is_named_with_the_remedy():
     done = run_command("selftest", "--from", f"127.0.0.1:{free_port()}")
     assert done.returncode == 1 and "Run `modelexpress selftest --listen` there first" in done.stderr

@@ -124,7 +124,7 @@ def test_a_cold_replica_waits_until_the_engine_has_published(replica, expected, 
     renewals, call = [], storage_claim.StorageClaim._call
     monkeypatch.setattr(storage_claim, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(
-        storage_claim.StorageClaim, "_call", lambda self, action: renewals.append(self) or call(self, action)
+        storage_claim.StorageClaim, "_call", lambda self, *args: renewals.append(self) or call(self, *args)
     )
     first = replica().read()
     holder, before = renewals[0], len(renewals)
