@@ -27,6 +27,7 @@ def cause(error, folder):
         return "it takes too long" if isinstance(error, TimeoutError) else "the process crashes"
     named = re.findall(r"^(?:\w+\.)*(\w*(?:Error|Exception|Iteration)\b.*(?:\n +\S.*)?)", str(error), re.MULTILINE)
     text = " ".join((named or str(error).splitlines())[-1].split())
+    text = re.sub(r" If you were trying to load.*", "", text)
     return re.sub(r"(?<![\w:/])/(?:[\w.+-]+/)+", "", text)[:160]
 
 
