@@ -10,7 +10,8 @@ from tests.engines.vllm.loading import Loading, listed
 from tests.model import planted
 from tests.support.processes import RemoteError
 
-pytestmark = pytest.mark.vllm
+# Only the CPU build runs these. From 0.35, vLLM builds Llama from Transformers' code, and not from the class below.
+pytestmark = [pytest.mark.vllm, pytest.mark.generates]
 
 
 class Planting:
