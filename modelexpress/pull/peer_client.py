@@ -61,10 +61,12 @@ class PeerClient:
     @contextlib.contextmanager
     def lease(self) -> Iterator[Lease]:
         with self._stub() as stub:
+            # Nobody can stand in for the holder of a part, such as a trainer's rank, so a busy one gets longer.
+            patience = ANSWER_SECONDS if self.part is None else max(ANSWER_SECONDS, 2 * self._settings.stall_timeout)
             events = stub.Lease(self._request, metadata=self._credentials)
             try:
                 try:
-                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(ANSWER_SECONDS)
+                    first = DaemonExecutor().submit(next, events, pb.LeaseEvent()).result(patience)
                 except FutureTimeoutError:
                     raise SourceError("it did not answer (no lease in time)") from None
                 yield Lease(first.grant, _availability(events), functools.partial(self._report, stub))
