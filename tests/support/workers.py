@@ -39,6 +39,13 @@ def fill(weights, seed, megabytes=6):
         weights[name].copy_(tensor)
 
 
+def leave_nothing_out():
+    """As for a model whose loading touches its rotary table."""
+    from modelexpress.model.build.untouched import Untouched
+
+    Untouched.names = lambda self, contents: frozenset()
+
+
 def listed_loads(**settings):
     with contextlib.closing(for_commands(mx.Settings(**settings))) as registry:
         return [load for source in describe_fleet(registry, "") for load in source["loads"]]

@@ -14,6 +14,7 @@ from modelexpress.engines.process import process
 from tests.engines.sglang.ranks import DP_ATTENTION, attention_dp
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 from tests.support.processes import RemoteError
+from tests.support.workers import leave_nothing_out
 
 pytestmark = pytest.mark.sglang
 
@@ -55,13 +56,6 @@ def flip_bits(rank, suffix):
     weights = share.shard.weights
     name = next(name for name in weights.layout.names if name.endswith(suffix))
     weights.spans.storages[weights.layout.names.index(name)][3] ^= 1
-
-
-def leave_nothing_out():
-    """As for a model whose loading touches its rotary table."""
-    from modelexpress.model.build.untouched import Untouched
-
-    Untouched.names = lambda self, contents: frozenset()
 
 
 @pytest.mark.parametrize("tensor", ["w2_weight", "cos_sin_cache"])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 from tests.engines.vllm.loading import listed
 from tests.support.processes import RemoteError
+from tests.support.workers import leave_nothing_out
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates]
 
@@ -112,7 +113,7 @@ def flip_bits(rank, suffix):
 @pytest.mark.parametrize(("transport", "tensor"), [("nixl", "w2_weight"), ("tcp", "cos_sin_cache")])
 def test_one_flipped_bit_on_one_rank_sends_all_ranks_to_storage(transport, tensor, checkpoint, registry, start):
     """The rotary table is cached across builds, so a spoiled one could outlive the failed pull."""
-    source = start(checkpoint("moe"), **TP2_EP)
+    source = start(checkpoint("moe"), before=leave_nothing_out, **TP2_EP)
     expected = source.answers()
     source.ranks[1].run(flip_bits, tensor)
     target = start(checkpoint("moe"), env={"MX_TRANSPORT": transport}, **TP2_EP)
