@@ -6,7 +6,6 @@ import gc
 import os
 import resource
 import time
-from pathlib import Path
 from statistics import median
 
 import grpc
@@ -16,6 +15,7 @@ from benchmarks.contenders import Ours
 from benchmarks.rows import at_most
 from modelexpress import p2p_pb2 as pb
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
+from modelexpress.processes import stat_fields
 from modelexpress.pull.find import Finder
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import Connection
@@ -93,9 +93,7 @@ def pin(pid, cores):
 
 
 def cpu_seconds(pid):
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+    return sum(map(int, stat_fields(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def under_load(store, count, arrival, seconds):

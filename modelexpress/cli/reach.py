@@ -4,6 +4,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import SourceError
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.refit.names import TRAINER_PREFIX
+from modelexpress.registry.client.catalog import endpoint_of
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
 from modelexpress.threads import on_each
@@ -22,8 +23,7 @@ def try_sources(registry: Connection, trust: Trust) -> dict[str, SourceError | N
     refs = [ref for host, ref in by_host.items() if host != host_label()] or list(by_host.values())
 
     def try_one(ref: pb.SourceInstanceRef) -> tuple[str, SourceError | None]:
-        request = pb.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
-        client = PeerClient(ref.worker_id, registry.call("GetMetadata", request).worker.worker_grpc_endpoint, trust)
+        client = PeerClient(ref.worker_id, endpoint_of(registry, ref.mx_source_id, ref.worker_id), trust)
         try:
             with client.lease() as lease:
                 if lease.grant.HasField("tcp"):

@@ -1,6 +1,7 @@
 """The public way to load and share weights without an engine."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.model.discover import Model, check_model, discover, require_memory
 from modelexpress.model.gaps import without_gaps
 from modelexpress.model.weights import Weights
-from modelexpress.serve.drain import drain_on_sigterm
+from modelexpress.serve.drain import drain_on_sigterm, drain_processes
 from modelexpress.serve.share import Shard
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -36,7 +37,8 @@ class Peer:
         self._worker = Worker(self._settings, device_in_use()) if self._settings.server_address else None
         self._calls = Calls()
         if self._worker:
-            drain_on_sigterm(self._settings.drain_timeout)
+            timeout = self._settings.drain_timeout
+            drain_on_sigterm(lambda: drain_processes(timeout, [os.getpid()]))
 
     def __enter__(self) -> "Peer":
         return self

@@ -1,6 +1,7 @@
 """Waits for, holds and ends a replica's claim on the storage load. `swarm/waiter.py` makes the decisions."""
 
 import contextlib
+import copy
 import math
 import threading
 import time
@@ -84,7 +85,7 @@ class StorageClaim:
         if self._renewal:
             return
         done, owner, at_work = threading.Event(), self._request.owner, self._worker.server.at_work
-        renewal = self._copy_of_request()
+        renewal = copy.deepcopy(self._request)
         renewal.waiting_for = owner
 
         def renew() -> None:
@@ -115,13 +116,10 @@ class StorageClaim:
         self.stop_renewing()
         was_ours, self.is_ours = self.is_ours, False
         if was_ours and self._is_leader:
-            request = self._copy_of_request()
+            request = copy.deepcopy(self._request)
             request.action = request.ABANDON if abandon else request.RELEASE
             with contextlib.suppress(RegistryError):
                 self._call(request)
-
-    def _copy_of_request(self) -> ClaimRequest:
-        return ClaimRequest.FromString(self._request.SerializeToString())
 
     def _ask_while_waiting(self, request: ClaimRequest) -> ClaimResponse:
         left = self._waiter.heard_at + self._waiter.patience - time.monotonic()

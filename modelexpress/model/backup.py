@@ -1,8 +1,13 @@
 """A storage load does not rewrite tensors such as a rotary table, so a failed pull must not spoil them."""
 
 import tempfile
+from collections.abc import Iterable
+
+from torch import nn
 
 from modelexpress.errors import WeightsError
+from modelexpress.model.contents import Scope
+from modelexpress.model.discover import discover
 from modelexpress.model.weights import Weights
 from modelexpress.pieces.channels import Channels
 
@@ -22,6 +27,10 @@ class Backup:
         except OSError as error:
             self.close()
             raise WeightsError(f"cannot back up the tensors that no checkpoint restores: {error}") from None
+
+    @classmethod
+    def of_modules(cls, modules: Iterable[nn.Module], scope: Scope) -> "Backup":
+        return cls(discover(nn.ModuleList(modules), scope))
 
     def restore(self) -> None:
         self._file.seek(0)

@@ -14,6 +14,7 @@ from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.store import PieceStore
 from modelexpress.pull.peer_client import ANSWER_SECONDS, Source
 from modelexpress.registry import labels
+from modelexpress.registry.client.catalog import endpoint_of
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
@@ -148,10 +149,7 @@ def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> li
 def reach(
     registry: Connection, identity: SourceIdentity, rank: int, worker_id: str, trust: Trust, endpoint: str = ""
 ) -> Source:
-    if not endpoint:
-        request = pb.GetMetadataRequest(mx_source_id=identity.mx_source_id, worker_id=worker_id)
-        endpoint = registry.call("GetMetadata", request).worker.worker_grpc_endpoint
-    source = Source(worker_id, endpoint, trust)
+    source = Source(worker_id, endpoint or endpoint_of(registry, identity.mx_source_id, worker_id), trust)
     # The registry is only a directory: the source's own word decides.
     source.check_identity(identity, rank)
     return source

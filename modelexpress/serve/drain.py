@@ -101,12 +101,12 @@ def _await_answer(worker: socket.socket, deadline: float, timeout: float) -> str
     return f"it cut off readers that needed more than {timeout:g} s. Raise MX_DRAIN_TIMEOUT."
 
 
-def drain_on_sigterm(timeout: float) -> None:
-    """Makes SIGTERM drain this process before it ends it. A program that handles the signal itself is left alone."""
+def drain_on_sigterm(drain: Callable[[], object]) -> None:
+    """Makes SIGTERM call `drain` before it ends this process. A program that handles the signal is left alone."""
 
     def drain_and_end(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
-        drain_processes(timeout, [os.getpid()])
+        drain()
         signal.raise_signal(number)
 
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

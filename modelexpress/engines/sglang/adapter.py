@@ -26,7 +26,6 @@ from modelexpress.load.vote import Ballot, vote
 from modelexpress.model.backup import Backup
 from modelexpress.model.build.record import Build, Leftovers, PlaceholderBuild, StorageBuild
 from modelexpress.model.contents import ModelContents
-from modelexpress.model.discover import discover
 from modelexpress.model.weights import Weights
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -75,7 +74,7 @@ class SglangAdapter:
         # These may fail, so they come before a vote, and not in `prepare`, whose post-processing may hold collectives.
         ModelContents(self.model, SCOPE)
         # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
-        self._rotary = Backup(discover(nn.ModuleList(private.ROTARY_CACHE.imported().values()), SCOPE))
+        self._rotary = Backup.of_modules(private.ROTARY_CACHE.imported().values(), SCOPE)
         return self.worker, identity, worker_rank()
 
     def claim_scope(self, *, was_refused: bool) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import threading
 from typing import Any
 
@@ -10,6 +9,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from modelexpress.engines.leaving import drain_ranks
 from modelexpress.errors import SettingsError
+from modelexpress.serve.drain import drain_on_sigterm
 from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
@@ -49,14 +49,7 @@ def _begin_draining(*args: object, **kwargs: object) -> None:
 
 def _drain_on_unhandled_sigterm(*args: object, **kwargs: object) -> None:
     """Until its first request SGLang has no handler, so Uvicorn ends this process, and the ranks die with it."""
-
-    def drain_and_end(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        drain_ranks(lambda: [os.getpid()])
-        signal.raise_signal(number)
-
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, drain_and_end)
+    drain_on_sigterm(lambda: drain_ranks(lambda: [os.getpid()]))
 
 
 def _drain_before_killing(parent_pid: int | None, *args: object, **kwargs: object) -> None:

@@ -16,7 +16,7 @@ from modelexpress.refit.run import agreement
 from modelexpress.refit.run.catalog import Catalog
 from modelexpress.refit.run.trainer_client import TrainerClient
 from modelexpress.refit.trainer.history import partners
-from modelexpress.registry.client.catalog import listed
+from modelexpress.registry.client.catalog import endpoint_of, listed
 from modelexpress.serve.worker import Worker
 from modelexpress.swarm.timing import sync_delay
 from modelexpress.text import plain, ranges
@@ -95,8 +95,7 @@ class Run:
         return answers, ""
 
     def _reach(self, ref: p2p_pb2.SourceInstanceRef) -> tuple[TrainerClient, TrainerStatus] | str:
-        request = p2p_pb2.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)
-        endpoint = self._worker.registry.call("GetMetadata", request).worker.worker_grpc_endpoint
+        endpoint = endpoint_of(self._worker.registry, ref.mx_source_id, ref.worker_id)
         client = TrainerClient(ref.worker_id, endpoint, self._worker.trust)
         try:
             return client, client.status()

@@ -25,6 +25,12 @@ def listed(registry: Connection, **filters: Any) -> dict[str, list[pb.SourceInst
     return dict(refs)
 
 
+def endpoint_of(registry: Connection, source_id: str, worker_id: str) -> str:
+    """Empty if the record has gone."""
+    request = pb.GetMetadataRequest(mx_source_id=source_id, worker_id=worker_id)
+    return str(registry.call("GetMetadata", request).worker.worker_grpc_endpoint)
+
+
 def identity_of(registry: Connection, ref: pb.SourceInstanceRef) -> SourceIdentity | None:
     """None if the record has gone, or has no identity that we can read."""
     request = pb.GetMetadataRequest(mx_source_id=ref.mx_source_id, worker_id=ref.worker_id)

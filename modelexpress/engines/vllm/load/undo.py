@@ -3,13 +3,11 @@
 import copy
 from typing import Any
 
-from torch import nn
 from transformers import PretrainedConfig
 
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.facts import SCOPE
 from modelexpress.model.backup import Backup
-from modelexpress.model.discover import discover
 
 
 class BuildMarks:
@@ -27,7 +25,7 @@ class BuildMarks:
         # those, and a rebuild must not get the ones that the pull has added.
         self._rotary_cache = private.ROTARY_CACHE.imported()
         self._rotary = dict(self._rotary_cache)
-        self._backup = Backup(discover(nn.ModuleList(self._rotary.values()), SCOPE)) if self._rotary else None
+        self._backup = Backup.of_modules(self._rotary.values(), SCOPE) if self._rotary else None
 
     def keep(self) -> None:
         if self._backup:
