@@ -27,13 +27,11 @@ def discover(
     scope: Scope = Scope(),  # noqa: B008
     baseline: Baseline | None = None,
     facts: Mapping[str, str] | None = None,
-    left_out: Collection[str] = (),
 ) -> Weights:
-    """Without a baseline, every number and flag counts as state. `facts` join the layout.
-    `left_out` names tensors that each process makes for itself."""
-    with _collector_paused():
+    """Without a baseline, every number and flag counts as state. `facts` join the layout."""
+    with collector_paused():
         if isinstance(model, nn.Module):
-            return _from_module(model, scope, baseline, facts or {}, left_out)
+            return from_contents(ModelContents(model, scope), baseline, facts or {})
         return _from_mapping(model)
 
 
@@ -47,7 +45,7 @@ def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstL
     """The weights of a model that has been serving and was then reloaded, less what serving has added, which no
     newly built model has."""
     layout, places, constants = first
-    with _collector_paused():
+    with collector_paused():
         contents = ModelContents(model, scope)
         scalars = Scalars(contents, baseline, _address_test(contents))
     scalars.copied = {place: v for place, v in scalars.copied.items() if place in places or type(v) is float}
@@ -61,7 +59,7 @@ def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstL
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Discovery makes objects for each tensor and no garbage, yet would set off several full collections."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -81,10 +79,10 @@ def _from_mapping(model: Mapping[str, torch.Tensor]) -> Weights:
     return Weights(tensors, {})
 
 
-def _from_module(
-    model: nn.Module, scope: Scope, baseline: Baseline | None, facts: Mapping[str, str], left_out: Collection[str]
+def from_contents(
+    contents: ModelContents, baseline: Baseline | None, facts: Mapping[str, str], left_out: Collection[str] = ()
 ) -> Weights:
-    contents = ModelContents(model, scope)
+    """`left_out` names tensors that each process makes for itself."""
     is_address = _address_test(contents)
     tensors = {
         name: tensor

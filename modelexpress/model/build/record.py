@@ -25,7 +25,7 @@ from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
 from modelexpress.model.build.untouched import Untouched, digests
 from modelexpress.model.contents import ModelContents, Scope
-from modelexpress.model.discover import discover
+from modelexpress.model.discover import collector_paused, from_contents
 from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
 
@@ -48,8 +48,13 @@ class Build:
 
     def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
         """With `whole`, nothing is left out because this load did not touch it."""
-        facts, left_out = {**facts, **self._surroundings.facts()}, () if whole else self._left_out
-        return discover(self._model, self._scope, self.baseline, facts, left_out)
+        facts = {**facts, **self._surroundings.facts()}
+        with collector_paused():
+            self._examine_loaded(contents := ModelContents(self._model, self._scope))
+            return from_contents(contents, self.baseline, facts, () if whole else self._left_out)
+
+    def _examine_loaded(self, contents: ModelContents) -> None:
+        """Shares discovery's walk, which is slow for a large model."""
 
     def hints(self, *, whole: bool = False) -> dict[str, str]:
         """What a target needs in order to build and discover the same."""
@@ -79,10 +84,9 @@ class StorageBuild(Build):
 
         return recording(self._model, outline, keep_outline_if_needed)
 
-    def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
+    def _examine_loaded(self, contents: ModelContents) -> None:
         if self._untouched:
-            self._left_out, self._untouched = self._untouched.names(ModelContents(self._model, self._scope)), None
-        return super().discover(facts, whole=whole)
+            self._left_out, self._untouched = self._untouched.names(contents), None
 
 
 class PlaceholderBuild(Build):
@@ -92,6 +96,7 @@ class PlaceholderBuild(Build):
         self.trace = Trace()  # To be entered for loading and post-processing.
         self._survivors: list[Survivor] = []
         self._hints = hints
+        self._as_loaded: dict[str, int] | None = None
         super().__init__(model, scope)
 
     def _examine(self, contents: ModelContents) -> None:
@@ -100,6 +105,10 @@ class PlaceholderBuild(Build):
         self._outline = _unpack(self._hints.get("outline"))
         self._as_constructed = digests(contents.tensors, self._left_out)
         self.trace.mark(contents.tensors[name] for name in contents.checkpointed)
+
+    def _examine_loaded(self, contents: ModelContents) -> None:
+        if self._as_loaded is None:
+            self._as_loaded = digests(contents.tensors, self._left_out)
 
     def load_outline(self, device: torch.device) -> bool:
         """Returns False if the source sent none, in which case the engine's own placeholders will do."""
@@ -113,12 +122,12 @@ class PlaceholderBuild(Build):
         return bool(self._outline)
 
     def require_filled_by(self, weights: Weights) -> None:
+        """`weights` are what `discover` has returned."""
         self._survivors = self.trace.survivors(weights)
         if self._survivors:
             raise WeightsError(f"{self._survivors[0].description} would keep a value made from placeholders")
         # A placeholder may also reach a tensor as a Python number, or by the branch that it makes the code take.
-        now = digests(ModelContents(self._model, self._scope).tensors, self._left_out) if self._left_out else {}
-        if changed := now.items() ^ self._as_constructed.items():
+        if changed := (self._as_loaded or {}).items() ^ self._as_constructed.items():
             raise WeightsError(f"{min(changed)[0]} would keep a value made from placeholders")
 
     def undo(self) -> "Leftovers":
