@@ -1,6 +1,7 @@
 """Builds the source identity of any engine, from that engine's table of settings.
 
-Fields are read directly. One that is missing turns peers off, since a default could match other weights.
+Fields are read directly. In a release that we know, one that is missing turns peers off, since a default could match
+other weights.
 """
 
 import contextlib
@@ -63,14 +64,14 @@ class Engine:
         return str(import_module(self.package).__version__)
 
     def require_known_release(self) -> None:
-        if not self._is_known_release:
+        if not self.is_known_release:
             raise IdentityError(
                 f"{self.name} {self.version} may have settings that change weights and that we do not know. "
                 f"Use {self.name} {self.releases_text}, or a newer modelexpress."
             )
 
     @property
-    def _is_known_release(self) -> bool:
+    def is_known_release(self) -> bool:
         return not self.releases or any(first <= _release(self.version) < end for first, end in self.releases)
 
     @contextlib.contextmanager
@@ -107,7 +108,7 @@ class Engine:
             unknown = sorted(set((config := read(path)).declared) - set(fields))
             names += [f"{path}.{name}" for name in unknown]
             settings |= {f"{path}.{name}": value for name, value in for_identity(self.changed(config, unknown)).items()}
-        if names or not self._is_known_release:
+        if names or not self.is_known_release:
             listed = f" Settings that we do not know count in the id where they are set: {', '.join(names)}."
             self._warn_once(f"{self.name} {self.version} is newer than we have tested.{listed if names else ''}")
         return settings
@@ -133,7 +134,7 @@ class Engine:
     def _existing(self, names: str, config: Config) -> list[str]:
         """A later release may have dropped a field. If it has renamed or moved it, that is one we do not know."""
         entries = [entry.partition("@") for entry in names.split()]
-        if not self._is_known_release:
+        if not self.is_known_release:
             return [name for name, _, _ in entries if name in config.declared]
         return [name for name, _, since in entries if _release(since) <= _release(self.version)]
 

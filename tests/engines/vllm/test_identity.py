@@ -199,6 +199,13 @@ def test_a_missing_field_and_an_old_release_are_errors(config_of, checkpoint, mo
         command.resolve(config)
 
 
+def test_a_missing_config_is_an_error(config_of, checkpoint):
+    config = config_of(checkpoint("moe"))
+    del config.kernel_config
+    with pytest.raises(IdentityError, match=r"lacks a field.*kernel_config"):
+        command.resolve(config)
+
+
 def test_every_setting_of_this_release_is_known():
     for path, names in installed_settings().items():
         assert names <= set(fields.VLLM.known[path]), path

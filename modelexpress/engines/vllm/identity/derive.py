@@ -18,7 +18,7 @@ from modelexpress.identity.values import config_digest
 
 @VLLM.requiring_fields()
 def source_identity(config: Any, model_config: Any, checkpoint: Checkpoint, prefix: str = "") -> SourceIdentity:
-    read = functools.partial(read_config, config, model_config)
+    read = functools.partial(_read_config, config, model_config)
     settings = VLLM.classify(read, moe=model_config.is_moe, draft=is_draft(config, model_config))
     topology = topology_of(config, model_config)
     return VLLM.identity(
@@ -91,14 +91,16 @@ def _replicates_queries(parallel: Any) -> bool:
     return bool(wanted) and parallel.decode_context_parallel_size > 1
 
 
-def read_config(config: Any, model_config: Any, path: str) -> Config:
+def _read_config(config: Any, model_config: Any, path: str) -> Config:
     """A draft has a model config of its own, and shares the others with the main model."""
     if path == "environment":
         return Config(envs, envs.environment_variables.keys() & os.environ.keys())
     first, *rest = path.split(".")
-    roots = {"vllm_config": config, "model_config": model_config}
-    # Not every release has every config.
-    values = functools.reduce(getattr, rest, (vars(config) | roots).get(first))
+    roots = vars(config) | {"vllm_config": config, "model_config": model_config}
+    # A later release may have dropped a config, and those that we only search for new fields are not in every release.
+    if first not in roots and VLLM.is_known_release and VLLM.classified(path):
+        raise VLLM.lacking(first)
+    values = functools.reduce(getattr, rest, roots.get(first))
     declared = {} if values is None else {field.name: field for field in dataclasses.fields(values)}
     return Config(values, declared, lambda name: _default(declared[name]))
 
