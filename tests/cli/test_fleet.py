@@ -35,8 +35,8 @@ def test_sources_shows_a_cold_start_and_then_who_loaded_from_whom(registry, spaw
     wait_until(lambda: not listed_loads())
     (source,) = json.loads(command("sources", "--json", IDENTITY.mx_source_id.upper()))["sources"]
     workers = source["shards"][0]["workers"]
-    shown = sorted((worker["load_seconds"], worker["bytes_by_source"]) for worker in workers)
-    assert shown == sorted((round(report.seconds, 2), report.bytes_by_source) for report in reports)
+    shown = sorted((worker["load_seconds"], sorted(worker["bytes_by_source"].items())) for worker in workers)
+    assert shown == sorted((round(report.seconds, 2), sorted(report.bytes_by_source.items())) for report in reports)
     text = command("sources")
     for worker in workers:
         assert re.search(rf"{worker['worker_id']} +127.0.0.1:\d+ +{VERSION} +\d+ s +serving, from ", text)

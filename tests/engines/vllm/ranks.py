@@ -2,6 +2,8 @@
 
 import logging
 import os
+import uuid
+from pathlib import Path
 
 import torch
 from vllm import LLM, SamplingParams
@@ -20,7 +22,7 @@ def name_groups_by_replica():
     """
 
     def name(group):
-        return f"test-{os.environ['MASTER_PORT']}-pp" if group.unique_name.startswith("pp") else str(os.getpid())
+        return f"{os.environ['REPLICA_NAME']}-pp" if group.unique_name.startswith("pp") else str(os.getpid())
 
     _CPUSHMDistributed.make_group_name = staticmethod(name)
 
@@ -28,7 +30,7 @@ def name_groups_by_replica():
 def reduce_like_a_server():
     """`vllm serve` sums tensor-parallel ranks in shared memory, which rounds otherwise than gloo."""
     _CPUSHMDistributed.make_group_name = staticmethod(
-        lambda group: f"test-{os.environ['MASTER_PORT']}-{group.unique_name[:2]}"
+        lambda group: f"{os.environ['REPLICA_NAME']}-{group.unique_name[:2]}"
     )
 
 
@@ -98,7 +100,8 @@ class Replica(Ranks):
         size = 1
         for axis in ("tensor", "pipeline", "data"):
             size *= options.get(f"{axis}_parallel_size", 1)
-        port, self.ranks = free_port(), []
+        # vLLM refuses shared memory whose name exists, and a killed run may have left some, so no name is used twice.
+        port, self.name, self.ranks = free_port(), f"test-{uuid.uuid4().hex}", []
         for rank in range(size):
             launch = {
                 "RANK": rank,
@@ -106,9 +109,15 @@ class Replica(Ranks):
                 "WORLD_SIZE": size,
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": port,
+                "REPLICA_NAME": self.name,
             }
             launch = {name: str(value) for name, value in launch.items()}
             if size > 1:
                 options["distributed_executor_backend"] = "external_launcher"
             environment = {**launch, **(env or {}), **(env_by_rank or {}).get(rank, {})}
             self.ranks.append(Remote(kind, model, env=environment, **options))
+
+    def kill(self):
+        super().kill()
+        for memory in Path("/dev/shm").glob(f"{self.name}-*"):
+            memory.unlink()
