@@ -5,10 +5,13 @@ import functools
 import logging
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import Caches
+from modelexpress.engines.drafts import SharedModel, without_own_copies
+from modelexpress.engines.models import reclaim
 from modelexpress.engines.patching import Arguments, Hook, wrapped
 from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.model.device.accelerator import device_in_use
@@ -28,7 +31,7 @@ class EngineProcess:
         self.version: Publication | None = None  # Set once the weights are a run's, and no longer the checkpoint's.
         self.generation_block = contextlib.ExitStack()  # Closing it lets a model generate again after a failed refit.
         self._workers: dict[Settings, Worker] = {}
-        self._shares: dict[Share, Worker] = {}
+        self._shares: dict[Share, SharedModel] = {}
         self._asleep = False
 
     def worker(self, settings: Settings | None = None) -> Worker:
@@ -54,16 +57,34 @@ class EngineProcess:
                 vars(model)["load_weights"] = attempt(lambda: wrapped(model.load_weights, withdraw, None))
             if warms_up:
                 attempt(share.shard.weights.note_fragments)
-            self._shares[share] = worker
+            self._shares[share] = SharedModel(model, worker, share)
         except ModelExpressError as error:
             log.warning("not sharing %s, as changes to it would go unseen: %s", share.shard, error)
             worker.drop(share)
 
     def drop(self, share: Share) -> None:
         """Withdraws the share for good and lets go of its weights, so that the engine can free them."""
-        if worker := self._shares.pop(share, None):
-            worker.drop(share)
+        if shared := self._shares.pop(share, None):
+            shared.worker.drop(share)
             share.shard.weights.release()
+
+    def free_draft_copies(self) -> None:
+        """Before the engine measures how much memory is left. The main model is the first that it loads."""
+        models = list(self._shares.values())
+        for draft in models[1:]:
+            try:
+                attempt(functools.partial(self._free_copies_of, draft, models[0]))
+            except ModelExpressError as error:
+                log.warning("not sharing %s: %s", draft.share.shard, error)
+                self.drop(draft.share)
+
+    def _free_copies_of(self, draft: SharedModel, main: SharedModel) -> None:
+        if not draft.share.is_withdrawn and (shard := without_own_copies(draft, main)):
+            shard.weights.note_fragments()
+            share = draft.worker.replace(draft.share, shard)
+            self._shares[share] = draft._replace(share=share)
+            self.drop(draft.share)
+            reclaim(torch.device(shard.weights.device.kind))
 
     def drop_all(self) -> None:
         for share in list(self._shares):
@@ -118,6 +139,11 @@ def check(after: str) -> Hook:
     return lambda arguments: process.check(after)
 
 
+def before_sizing_caches(arguments: Arguments) -> None:
+    process.free_draft_copies()
+
+
 def after_warm_up(arguments: Arguments) -> None:
     process.check("warm-up")
+    process.free_draft_copies()  # Some drafts are given the main model's tensors only with their caches.
     process.caches.warmed_up()

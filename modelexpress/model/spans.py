@@ -19,6 +19,15 @@ class TensorSpans(Spans):
     # Keeps the memory alive even if a tensor is given other data.
     storages: list[torch.UntypedStorage]
 
+    def form_of(self, tensor: int) -> tuple[str, torch.device]:
+        """Without the number of its region, which differs between stores."""
+        form, span, _ = self.views[tensor]
+        return self.forms[form].partition(" (region")[0], self.devices[self.region[span]]
+
+    def address_of(self, tensor: int) -> int:
+        _, span, offset = self.views[tensor]
+        return int(self.address[span] + offset)
+
 
 def find_spans(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> TensorSpans:
     """The result depends on the order of `names` and not on where the tensors happen to lie."""

@@ -1,5 +1,7 @@
 """A model's tensors as a store of pieces."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 
 from modelexpress.model.device.accelerator import HOST
 from modelexpress.model.memory import DeviceMemory
+from modelexpress.model.pinned import where_it_lies
 from modelexpress.model.scalars import Scalars
 from modelexpress.model.spans import TensorSpans, find_spans
 from modelexpress.model.watch import MemoryWatch
@@ -15,7 +18,7 @@ from modelexpress.pieces.fragments import addresses
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest, Place, Scalar
 from modelexpress.pieces.probe import first_unreadable
-from modelexpress.pieces.regions import HostMemory
+from modelexpress.pieces.regions import HostMemory, Region
 from modelexpress.pieces.store import PieceStore
 
 
@@ -37,10 +40,12 @@ class Weights(PieceStore):
         names = sorted(tensors)
         self.tensors = [tensors[name] for name in names]
         spans = find_spans(names, self.tensors)
+        if set(spans.devices) - {HOST} and not all(map(torch.UntypedStorage.resizable, spans.storages)):
+            self.tensors = list(map(where_it_lies, self.tensors))
+            spans = find_spans(names, self.tensors)
         pieces = Pieces(spans.region, spans.size, apart=apart)
-        kinds = [host if device.type == "cpu" else DeviceMemory for device in spans.devices]
-        regions = [kind(spans, pieces, region) for region, kind in enumerate(kinds)]
-        super().__init__(Layout(facts, names, spans.forms, spans.views), spans, pieces, regions)
+        layout = Layout(facts, names, spans.forms, spans.views)
+        super().__init__(layout, spans, pieces, _regions(spans, pieces, host))
         self._scalars = scalars
         self.derived = {name: tensors[name] for name in derived}
         # Whether a tensor that is given other data has moved. An engine does that to tensors that it has repacked.
@@ -50,6 +55,35 @@ class Weights(PieceStore):
         tensors = {**dict(zip(self.layout.names, self.tensors, strict=True)), **substitutes}
         facts = {**self.layout.facts, "the layout of the strided tensors": self.layout.digest}
         return Weights(tensors, facts, self._scalars, frozenset(self.derived))
+
+    def borrowing(self, lender: "Weights", names: Mapping[str, str]) -> "Weights | None":
+        """The same layout without the scalars, in which the lender's tensors stand in for ours by these names.
+
+        A span stays ours unless all of its tensors can go. Returns None if every span stays.
+        """
+        theirs = {name: index for index, name in enumerate(lender.layout.names)}
+        stand_ins = {index: theirs.get(names[name]) for index, name in enumerate(self.layout.names) if name in names}
+        tensors, views = list(self.tensors), self.spans.views
+        spans = dataclasses.replace(self.spans, address=self.spans.address.copy(), storages=list(self.spans.storages))
+        for span in set(views[list(stand_ins), 1].tolist()) - {-1}:
+            members = np.flatnonzero(views[:, 1] == span).tolist()
+            other = stand_ins.get(members[0])
+            if other is None or any(
+                stand_ins.get(index) != other
+                or views[index, 2]
+                or self.spans.form_of(index) != lender.spans.form_of(other)
+                for index in members
+            ):
+                continue
+            spans.address[span] = lender.spans.address_of(other)
+            for index in members:
+                tensors[index], spans.storages[index] = lender.tensors[other], lender.spans.storages[other]
+        if np.array_equal(spans.address, self.spans.address):
+            return None
+        weights = copy.copy(self)
+        weights.tensors, weights.spans, weights._scalars = tensors, spans, None
+        weights.regions = _regions(spans, self.pieces, HostMemory)
+        return weights
 
     @property
     def scalars(self) -> Mapping[Place, Scalar]:
@@ -86,3 +120,8 @@ class Weights(PieceStore):
         if self._scalars and manifest.count == len(self.pieces):
             return self._scalars.plan(manifest.scalars)
         return super().scalar_writes(manifest)
+
+
+def _regions(spans: TensorSpans, pieces: Pieces, host: type[HostMemory | DeviceMemory]) -> list[Region]:
+    kinds = [host if device.type == "cpu" else DeviceMemory for device in spans.devices]
+    return [kind(spans, pieces, region) for region, kind in enumerate(kinds)]

@@ -73,7 +73,7 @@ class Share:
     def __init__(self, shard: Shard, worker: "Worker") -> None:
         self.shard = shard
         self._worker = worker
-        self._summary = peer_pb2.Summary()
+        self.summary = peer_pb2.Summary()
         self._lock = threading.RLock()
         self._offer: _Offer | None = _Offer(shard, worker)
 
@@ -87,7 +87,7 @@ class Share:
 
     def publish(self, summary: peer_pb2.Summary) -> None:
         with self._lock:
-            self._summary = summary
+            self.summary = summary
             self._current().publish(summary, self._give_up)
 
     def when_withdrawn(self, callback: Callable[[], None]) -> None:
@@ -132,7 +132,7 @@ class Share:
                 # Under the old name, a goodbye that reaches the registry late would end the new offer.
                 self.shard = replace(self.shard, worker_id=new_name())
                 self._offer = _Offer(self.shard, self._worker)
-                self.publish(self._summary)
+                self.publish(self.summary)
                 log.info("sharing %s again after %s", self.shard, after)
 
 

@@ -80,6 +80,14 @@ class Worker:
         share.publish(summary)
         self.transports.agents.close_unused()
 
+    def replace(self, share: Share, shard: Shard) -> Share:
+        """Offers `shard` first, so that nobody finds no source, and lets the old share's readers finish."""
+        newer = self.offer(shard, share.summary)
+        if leases := share.stop_admitting():
+            leases.wait_for_readers(time.monotonic() + self.settings.drain_timeout)
+        self.drop(share)
+        return newer
+
     def drop(self, share: Share) -> None:
         share.withdraw()
         with self._lock:

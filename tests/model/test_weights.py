@@ -269,3 +269,18 @@ def test_a_change_names_the_tensor_and_freed_memory_is_not_read():
     assert weights.changed_since(manifest) == "a"
     tensors["b"].untyped_storage().resize_(0)
     assert weights.changed_since(manifest) == "b"
+
+
+def test_a_span_is_borrowed_only_if_a_tensor_of_the_same_form_stands_in_for_all_of_it():
+    lender = Weights({"table": torch.ones(4, 8), "wide": torch.ones(4, 16)}, {})
+    tied, viewed = torch.zeros(4, 8), torch.zeros(4, 8)
+    own = {"a": torch.zeros(4, 8), "b": torch.zeros(4, 8), "narrow": torch.zeros(4, 8), "tied": tied, "twin": tied}
+    weights = Weights({**own, "viewed": viewed, "row": viewed[1]}, {})
+    staying = {"narrow": "wide", "tied": "table", "viewed": "table", "row": "table", "b": "unknown"}
+    assert weights.borrowing(lender, staying) is None
+
+    borrowed = weights.borrowing(lender, staying | {"a": "table", "b": "table"})
+    filled = {**own, "a": torch.ones(4, 8), "b": torch.ones(4, 8), "viewed": viewed, "row": viewed[1]}
+    expected = Weights(filled, {}).take_manifest()
+    weights.release()
+    assert borrowed.take_manifest() == expected and not borrowed.moved()

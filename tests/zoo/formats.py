@@ -5,6 +5,7 @@ import re
 import torch
 
 from tests.zoo.kernels import blackwell, hopper
+from tests.zoo.offload import pretend_to_offload
 from tests.zoo.recipe import Recipe
 from tests.zoo.recipes import like
 
@@ -199,5 +200,7 @@ VARIANTS = {
         for back_end in back_ends
     },
     "LoRA enabled": DENSE | Recipe(options={"enable_lora": True}),
-    "CPU offload": DENSE | Recipe(options={"cpu_offload_gb": 0.002}),
+    "CPU offload": MOE | Recipe(options={"cpu_offload_gb": 0.002}, stand_in=pretend_to_offload),
+    "CPU offload, prefetched": MOE
+    | Recipe(options={"offload_group_size": 1, "offload_params": {"experts"}}, stand_in=pretend_to_offload),
 }

@@ -1,7 +1,7 @@
 """SGLang tells a loader nothing after the load, so its scheduler's methods are wrapped."""
 
 from modelexpress.engines.patching import Arguments, Hooks, install
-from modelexpress.engines.process import after_warm_up, check, process, withdraw
+from modelexpress.engines.process import after_warm_up, before_sizing_caches, check, process, withdraw
 
 
 def _before_release(arguments: Arguments) -> None:
@@ -38,4 +38,4 @@ def install_hooks() -> None:
     from sglang.srt.managers.scheduler import Scheduler, SchedulerWeightUpdaterManager
 
     install(SchedulerWeightUpdaterManager, UPDATER_HOOKS)
-    install(Scheduler, {"run_event_loop": (after_warm_up, None)})
+    install(Scheduler, {"init_memory_pools": (before_sizing_caches, None), "run_event_loop": (after_warm_up, None)})

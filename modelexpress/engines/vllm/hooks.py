@@ -5,7 +5,7 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from modelexpress.engines.patching import Arguments, Hooks, install
-from modelexpress.engines.process import after_warm_up, check, process, withdraw
+from modelexpress.engines.process import after_warm_up, before_sizing_caches, check, process, withdraw
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import takes_refits
 from modelexpress.errors import RefitError
@@ -49,6 +49,7 @@ WORKER_HOOKS: Hooks = {
     "finish_weight_update": (None, lambda arguments: process.check("a weight update", only_withdrawn=True)),
     "checkpoint_prepare": (withdraw, None),
     "checkpoint_restore": (None, check("a process checkpoint")),
+    "determine_available_memory": (before_sizing_caches, None),
     "compile_or_warm_up_model": (None, after_warm_up),
     "shutdown": (lambda arguments: process.shut_down(), None),
 }

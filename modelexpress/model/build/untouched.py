@@ -30,7 +30,7 @@ class Untouched:
         now, found = _by_storage(contents.tensors), set[str]()
         for memory, places, digest, is_trapped in self._before:
             was_written = is_trapped and not torch._C._is_cow_tensor(memory)  # type: ignore[attr-defined]
-            memory.data_ptr()  # This ends the trap, and copies nothing.
+            memory.data_ptr()  # This clears the copy-on-write mark. The clone is gone, so nothing is copied.
             if not was_written and _places(now.get(_storage_id(memory), {})) == places and _digest(memory) == digest:
                 found.update(places)
         self._before.clear()

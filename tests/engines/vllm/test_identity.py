@@ -80,6 +80,8 @@ ROPE = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5
         ("", "--quantization fp8"),
         ("", "--moe-backend triton"),
         ("", "--enable-lora"),
+        ("--cpu-offload-gb 1", "--cpu-offload-gb 2"),
+        ("--offload-group-size 2", "--offload-group-size 2 --offload-params experts"),
         ("", '--additional-config {"a":1}'),
         ("", "--ignore-patterns *.bin"),
     ],
@@ -167,11 +169,9 @@ def test_loaders_that_do_not_read_the_checkpoint(identity_of, checkpoint, monkey
         "parallel_config.enable_eplb",
         "parallel_config.enable_elastic_ep",
         "parallel_config.enable_fault_tolerance",
-        "offload_config.uva.cpu_offload_gb",
-        "offload_config.prefetch.offload_group_size",
     ],
 )
-def test_weights_that_move_or_live_off_the_device_have_no_identity(config_of, checkpoint, setting):
+def test_weights_that_move_have_no_identity(config_of, checkpoint, setting):
     """Set after validation, since a CPU build refuses these flags."""
     section = config = config_of(checkpoint("moe"))
     *path, name = setting.split(".")

@@ -36,14 +36,15 @@ def _forbidding(path: str, names: str, cause: str, only_for: str = "") -> Sectio
     return Section(path, forbids_sharing=names, cause=cause, harmless=(None, False), only_for=only_for)
 
 
-_MOVING, _OFF_DEVICE = "{} moves experts while serving", "{} keeps weights off the device"
+_MOVING, _OUTSIDE = "{} moves experts while serving", "engram {} keeps weights off the device"
 _SECTIONS = [
     Section("parallel_config", others=_SHARDING + _NO_EFFECT),
     _forbidding("parallel_config", MOVES_EXPERTS, _MOVING),
     _forbidding("speculative_config", "draft_enable_eplb@0.35", _MOVING, only_for="draft"),
-    _forbidding("offload_config.uva", "cpu_offload_gb", _OFF_DEVICE),
-    _forbidding("offload_config.prefetch", "offload_group_size", _OFF_DEVICE),
-    _forbidding("engram_config", "cpu_offload dp_shared_memory disk_offload@0.34", f"engram {_OFF_DEVICE}"),
+    _forbidding("engram_config", "cpu_offload dp_shared_memory disk_offload@0.34", _OUTSIDE),
+    Section("offload_config", "offload_backend"),
+    Section("offload_config.uva", "cpu_offload_gb cpu_offload_params"),
+    Section("offload_config.prefetch", "offload_group_size offload_num_in_group offload_params"),
     Section("parallel_config", "expert_placement_strategy all2all_backend mori_ep_v2@0.34", only_for="moe"),
     # These are not known to change bytes, but they select paths in model code.
     Section(

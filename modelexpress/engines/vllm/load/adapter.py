@@ -8,13 +8,14 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.offloader import get_offloader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
-from modelexpress.engines.vllm.identity.derive import source_identity, takes_refits, topology_of
+from modelexpress.engines.vllm.identity.derive import is_draft, source_identity, takes_refits, topology_of
 from modelexpress.engines.vllm.identity.facts import SCOPE, experts_held, model_facts
 from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.load.storage import Storage
@@ -101,6 +102,9 @@ class VllmAdapter(Ranks):
                 self._model = self._load_with(loader)
         finally:
             del loader.load_weights
+        # The prefetching offloader holds the tensors from before post-processing, until it is told to look again.
+        for offloaded in getattr(get_offloader(), "module_offloaders", ()):
+            offloaded.sync_cpu_storage()
 
     def _load_with(self, loader: Any) -> nn.Module:
         model: nn.Module = loader.load_model(
@@ -127,6 +131,9 @@ class VllmAdapter(Ranks):
     def discover(self, *, whole: bool = False) -> Weights:
         build = self._examined
         facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
+        if is_draft(self._config, self._model_config):
+            # The runner decides which of the main model's tensors take the place of the draft's own.
+            facts["the model runner"] = "V2" if self._config.use_v2_model_runner else "V1"
         weights = build.discover(facts, whole=whole)
         refuse_opaque(weights)
         return weights

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from transformers import PretrainedConfig
+from vllm.model_executor.offloader import get_offloader
 
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.facts import SCOPE
@@ -19,8 +20,9 @@ class BuildMarks:
         edited = _with_parts(model_config.hf_config)
         keep = {id(part): part for part in edited}
         self._attributes = [(part, copy.deepcopy(vars(part), dict(keep))) for part in edited]
-        if config.quant_config is not None:
-            self._attributes.append((config.quant_config, {k: _copy(v) for k, v in vars(config.quant_config).items()}))
+        # The offloader counts what it has moved to the host, and would leave a second model on the GPU.
+        for part in filter(None, [config.quant_config, get_offloader()]):
+            self._attributes.append((part, {name: _copy(value) for name, value in vars(part).items()}))
         # Rotary tables are cached for the process, so a draft may get its main model's. A failed pull must not spoil
         # those, and a rebuild must not get the ones that the pull has added.
         self._rotary_cache = private.ROTARY_CACHE.imported()
