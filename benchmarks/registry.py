@@ -72,7 +72,7 @@ class Workers:
         )
         async with grpc.aio.insecure_channel(self._address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             record = pb.PublishMetadataRequest(identity=to_wire(IDENTITY), worker=worker, worker_id=name)
-            attendance = SwarmServiceStub(channel).Attend(AttendRequest())
+            presence_call = SwarmServiceStub(channel).Attend(AttendRequest())
             with contextlib.suppress(grpc.RpcError):  # Its heartbeats then fail.
                 await P2pServiceStub(channel).PublishMetadata(record, timeout=30)
             sync, failed, delay = SwarmServiceStub(channel).Sync, 0, INTERVAL
@@ -83,7 +83,7 @@ class Workers:
                     failed, delay = failed + (not answer.listed), max(INTERVAL, answer.heartbeat_delay)
                 except grpc.RpcError:
                     failed += 1
-            return failed + attendance.done()
+            return failed + presence_call.done()
 
 
 def pin(pid, cores):

@@ -52,7 +52,7 @@ class Exchange:
             if installed is None:
                 return
             if not (fetched := fetch(self._identity, self._slot, self._worker, only_for_slot=bool(installed))):
-                if installed:  # Nobody has more for this rank than another has just installed.
+                if installed:  # Another rank has just installed all that there is for this one.
                     return
                 reason = "; ".join(
                     filter(None, ["no source has this id", near_miss(self._worker.registry, self._identity)])

@@ -77,7 +77,7 @@ def _write(kind: Kind, cache: Cache, folder: Path, relocate: Callable[[bytes], b
             os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if file.executable else 0o666), "wb"
         ) as out:
             out.write(relocate(bytes(content)) if re.fullmatch(kind.rewritten, file.path) else content)
-        os.utime(path, ns=(file.modified_ns,) * 2)  # Ninja goes by these.
+        os.utime(path, ns=(file.modified_ns,) * 2)  # Ninja rebuilds a file that is older than its inputs.
 
 
 def _merge(kind: Kind, staged: Path, root: Path, folder: str) -> int:

@@ -4,6 +4,7 @@ Loaders contain collectives, so the ranks of a replica vote after each step and 
 """
 
 import contextlib
+import functools
 
 from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, OutageError
 from modelexpress.load.outcomes import NeedsStorage, Pulled, Wanted
@@ -61,10 +62,8 @@ class _Attempt:
         self._receipts: Receipts = {}
         self._pulled: Pulled | None = None  # This rank may finish while another still needs a new source.
         self._transfer_seconds = 0.0
-        self._gave_up = False  # On a replica that was still reading storage.
         self._refused_at_first = 0
-        # Before a large model is given up on, the sources that have failed get one more search.
-        self._may_retry, self._retry_now = request.is_large, False
+        self._is_large = request.is_large
 
     def run(self) -> Pulled | NeedsStorage:
         try:
@@ -87,16 +86,18 @@ class _Attempt:
 
     def _pull_or_wait(self) -> Pulled:
         """Raises LoadError, on every rank at once, when storage is the way."""
-        vain_pulls = 0
+        vain_pulls, gave_up = 0, False
+        # Before a large model is given up on, the sources that have failed get one more search.
+        may_retry, is_retry = self._is_large, False
         while True:
             had, has_pulled = len(self._receipts), False
             try:
-                sources = self._agree.on(self._find)
+                sources = self._agree.on(functools.partial(self._find, is_retry))
                 self._claim.release()
-                sources = self._agree.on(lambda: self._build_and_compare_layouts(sources))  # noqa: B023
+                sources = self._agree.on(functools.partial(self._build_and_compare_layouts, sources))
                 has_pulled = True
-                pulled = self._agree.on(lambda: self._pull(sources))  # noqa: B023
-                self._agree.on(lambda: self._adopt(pulled))  # noqa: B023
+                pulled = self._agree.on(functools.partial(self._pull, sources))
+                self._agree.on(functools.partial(self._adopt, pulled))
                 return pulled
             except NoSourceError as error:
                 reason, kind = str(error), error.kind
@@ -104,22 +105,22 @@ class _Attempt:
                 vain_pulls += 1
             # If we hold the claim, we have searched again since winning it and found nothing.
             if self._claim.is_ours or vain_pulls == _MOST_VAIN_PULLS:
-                raise self._no_peers(reason, kind)
-            self._wait_for_a_source_or_the_claim(reason, kind)
+                raise _no_peers(reason, kind, gave_up)
+            step, gave_up = self._wait_for_a_source_or_the_claim(reason)
+            is_retry = may_retry and step in (Next.OURS, Next.ALONE)
+            may_retry &= not is_retry
+            if step in (Next.ALONE, Next.OVERDUE) and not is_retry:
+                raise _no_peers(reason, kind, gave_up)
 
     def _any_rank(self, holds: bool) -> bool:
         return bool(self._target.vote(Ballot(Verdict.GO, "yes" if holds else "")).text)
 
-    def _no_peers(self, reason: str, kind: str) -> LoadError:
-        late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
-        return LoadError(f"{reason}; {late}", kind="timeout") if self._gave_up else LoadError(reason, kind=kind)
-
-    def _find(self) -> list[Source]:
+    def _find(self, is_retry: bool) -> list[Source]:
         self._wanted.worker.require_open()
         try:
             if self._pulled:
                 return []
-            return self._finder.find_again() if self._retry_now and self._finder.failures else self._finder.find()
+            return self._finder.find_again() if is_retry and self._finder.failures else self._finder.find()
         except OutageError as error:  # The wait for the claim decides how long an outage may last.
             raise NoSourceError(str(error), kind=error.kind) from None
 
@@ -154,19 +155,15 @@ class _Attempt:
             write()
         self._target.adopt()
 
-    def _wait_for_a_source_or_the_claim(self, reason: str, kind: str) -> None:
-        """Returns when it is time to search again."""
+    def _wait_for_a_source_or_the_claim(self, reason: str) -> tuple[Next, bool]:
+        """Returns what to do next, and whether we have given up on a replica that was still reading storage."""
         target, claim = self._target, self._claim
         self._agree.on(lambda: self._stop_if_waiting_is_vain(reason))
         # A worker that keeps to its own host neither waits for other hosts nor makes them wait.
         place = f" on {host_label()}" if self._wanted.worker.settings.is_closed else ""
         scope = self._agree.on_text(lambda: target.claim_scope(was_refused=bool(self._finder.refused)) + place)
         answer = self._agree.on_text(lambda: claim.wait(scope) if target.is_leader else "")
-        step, self._gave_up = claim.follow(scope, answer)
-        self._retry_now = self._may_retry and step in (Next.OURS, Next.ALONE)
-        self._may_retry &= not self._retry_now
-        if step in (Next.ALONE, Next.OVERDUE) and not self._retry_now:
-            raise self._no_peers(reason, kind)
+        return claim.follow(scope, answer)
 
     def _stop_if_waiting_is_vain(self, reason: str) -> None:
         """A model that loading reshapes is refused whoever loads it, and its replicas would load one by one."""
@@ -188,6 +185,11 @@ class _Attempt:
             self._weights.release()
         self._pulled = self._weights = None
         self._target.discard()
+
+
+def _no_peers(reason: str, kind: str, gave_up: bool) -> LoadError:
+    late = "the replica that is reading storage took longer than MX_WAIT_TIMEOUT"
+    return LoadError(f"{reason}; {late}", kind="timeout") if gave_up else LoadError(reason, kind=kind)
 
 
 def _one_line(text: str) -> str:

@@ -13,7 +13,7 @@ from modelexpress.identity.source import SourceIdentity, is_index
 from modelexpress.load.calls import Calls
 from modelexpress.load.report import LoadReport
 from modelexpress.load.status import StartLimit
-from modelexpress.load.steps import Load
+from modelexpress.load.steps import fill
 from modelexpress.load.vote import Ballot
 from modelexpress.model.backup import Backup
 from modelexpress.model.device.accelerator import device_in_use
@@ -82,7 +82,7 @@ class Peer:
             self._withdraw_shares_of(weights)
             target = _InPlace(self._require_worker, identity, rank, weights, fallback, self._calls)
             tensors = weights.parameters() if isinstance(weights, torch.nn.Module) else weights.values()
-            return Load(target, self._settings, sum(t.numel() * t.element_size() for t in tensors)).finish()
+            return fill(target, self._settings, sum(t.numel() * t.element_size() for t in tensors)).finish()
 
     def _require_worker(self) -> Worker:
         if not self._worker:

@@ -39,7 +39,7 @@ class Status:
         self._start_limit, self._started = start_limit, time.monotonic()
         self._state: LoadStatus.State.ValueType = LoadStatus.ENDED
         self._measure: Callable[[], LoadStatus] = LoadStatus
-        self._holder = ""
+        self._waiting_for = ""
         self._ended = threading.Event()
 
     def begin(self, wanted: "Wanted", name: str, owner: str) -> None:
@@ -58,12 +58,12 @@ class Status:
         self._worker = wanted.worker
         threading.Thread(target=self._run, name="mx-status", daemon=True).start()
 
-    def waiting(self, holder: str) -> None:
-        """`holder` is empty while we wait for the registry."""
-        replica = holder.partition("@")[0]
-        if replica and replica != self._holder:
-            log.info("waiting for %s, which is reading %s from storage", plain(holder), self._fixed.mx_source_id)
-            self._holder = replica
+    def waiting(self, owner: str) -> None:
+        """`owner` is empty while we wait for the registry."""
+        replica = owner.partition("@")[0]
+        if replica and replica != self._waiting_for:
+            log.info("waiting for %s, which is reading %s from storage", plain(owner), self._fixed.mx_source_id)
+            self._waiting_for = replica
         self._enter(LoadStatus.WAITING, lambda: LoadStatus(upstreams=[replica] if replica else []))
 
     def pulling(self, pull: "Pull") -> None:

@@ -21,34 +21,37 @@ from modelexpress.wire import peer_pb2
 log = logging.getLogger(__name__)
 
 
+def fill(target: Target, settings: StorageSettings | None = None, nbytes: int = 0) -> "Load":
+    """Fills the model from peers or else from storage. `nbytes` is its size, if that is known before it is built."""
+    started, status = time.monotonic(), Status(target.start_limit)
+    try:
+        outcome = from_peers(target, status, nbytes)
+    except BaseException:
+        status.end()
+        metrics.LOADS.labels("failed", "none").inc()
+        raise
+    load = Load(target, status, outcome, started)
+    if isinstance(outcome, NeedsStorage):
+        with load.aborting_on_error():
+            # The ranks vote, so that none starts on storage and its collectives while another gives up.
+            is_required = (settings or StorageSettings()).require_peers
+            if target.vote(Ballot(Verdict.STOP if is_required else Verdict.GO)).verdict != Verdict.GO:
+                raise LoadError(f"MX_REQUIRE_PEERS forbids reading storage, and {outcome.reason}", kind=outcome.kind)
+            status.reading_storage()
+            target.read_storage(outcome.reason, to_share=outcome.wanted is not None)
+    return load
+
+
 class Load:
-    """Making one fills the model, and `finish` shares it. Between the two, an engine may go on completing the model.
+    """A model that has been filled. An engine may go on completing it, and then calls `finish` to share it.
 
     Replicas that wait for our storage load keep waiting until `finish` or `abort`.
     """
 
-    def __init__(self, target: Target, settings: StorageSettings | None = None, nbytes: int = 0) -> None:
-        """`nbytes` is the size of the weights, if that is known before they are built."""
+    def __init__(self, target: Target, status: Status, outcome: Pulled | NeedsStorage, started: float) -> None:
         self.share: Share | None = None
-        self._target, self._started = target, time.monotonic()
-        self._status = Status(target.start_limit)
-        try:
-            self._outcome = from_peers(target, self._status, nbytes)
-        except BaseException:
-            self._status.end()
-            metrics.LOADS.labels("failed", "none").inc()
-            raise
-        self._storage_started = time.monotonic()
-        if isinstance(outcome := self._outcome, NeedsStorage):
-            with self._aborting_on_error():
-                # The ranks vote, so that none starts on storage and its collectives while another gives up.
-                is_required = (settings or StorageSettings()).require_peers
-                if target.vote(Ballot(Verdict.STOP if is_required else Verdict.GO)).verdict != Verdict.GO:
-                    raise LoadError(
-                        f"MX_REQUIRE_PEERS forbids reading storage, and {outcome.reason}", kind=outcome.kind
-                    )
-                self._status.reading_storage()
-                target.read_storage(outcome.reason, to_share=outcome.wanted is not None)
+        self._target, self._status, self._outcome = target, status, outcome
+        self._started, self._storage_started = started, time.monotonic()
 
     @property
     def is_from_peers(self) -> bool:
@@ -57,7 +60,7 @@ class Load:
     def finish(self) -> LoadReport:
         """Shares the weights, which must be final, and writes the log line."""
         outcome = self._outcome
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             if isinstance(outcome, Pulled):
                 summary = peer_pb2.Summary(
                     origin="peer",
@@ -152,7 +155,7 @@ class Load:
         return self._outcome.kind if isinstance(self._outcome, NeedsStorage) else "none"
 
     @contextlib.contextmanager
-    def _aborting_on_error(self) -> Iterator[None]:
+    def aborting_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:

@@ -52,33 +52,33 @@ class StorageClaim:
             waiter.patience = self._settings.registry_timeout or usual
             # An outage that began before this load counts, so a model and its draft wait for it only once.
             waiter.heard_at = max(waiter.heard_at, registry.silent_since if registry.is_down else time.monotonic())
-            former_holder = self._request.waiting_for
+            former_owner = self._request.waiting_for
             asked_at, step, now = time.monotonic(), waiter.step(), time.monotonic()
-            holder, waited = self._request.waiting_for, now - self._created
-            if holder and holder != former_holder:
-                self._client(holder).check_trust_early()
+            owner, waited = self._request.waiting_for, now - self._created
+            if owner and owner != former_owner:
+                self._client(owner).check_trust_early()
             if step in (Next.WAIT, Next.SEARCH):
-                self._status.waiting(holder)
+                self._status.waiting(owner)
                 pause = max(claim_delay(waited), 0 if registry.is_down else back_off(now - asked_at))
                 time.sleep(pause if step == Next.WAIT else min(pause, 0.25))
             if step != Next.WAIT or now - started > search_delay(waited):
-                return f"{step.value} {waiter.gave_up:d} {holder}"
+                return f"{step.value} {waiter.gave_up:d} {owner}"
 
     def follow(self, scope: str, answer: str) -> tuple[Next, bool]:
-        """Returns what to do next, and whether the replica has given up on a holder that was at work."""
-        step, gave_up, holder = answer.split(" ", 2)
+        """Returns what to do next, and whether the replica has given up on an owner that was at work."""
+        step, gave_up, owner = answer.split(" ", 2)
         self._request.scope, self.is_ours = scope, step == Next.OURS
         if self.is_ours and self._is_leader:
             self.start_renewing()  # The last search may take longer than the lease.
         if step in (Next.WAIT, Next.SEARCH):
-            self._status.waiting(holder)
+            self._status.waiting(owner)
         return Next(step), gave_up == "1" or step == Next.OVERDUE
 
-    def _is_at_work(self, holder: str) -> bool:
-        return self._client(holder).is_at_work()
+    def _is_at_work(self, owner: str) -> bool:
+        return self._client(owner).is_at_work()
 
-    def _client(self, holder: str) -> PeerClient:
-        return PeerClient(holder, holder.rpartition("@")[2], self._worker.trust)
+    def _client(self, owner: str) -> PeerClient:
+        return PeerClient(owner, owner.rpartition("@")[2], self._worker.trust)
 
     def start_renewing(self) -> None:
         """Every rank renews while its process is at work: one may download while the rest wait for its lock."""

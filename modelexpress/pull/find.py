@@ -35,6 +35,7 @@ class Finder:
     def __init__(self, registry: Connection, identity: SourceIdentity, rank: int, trust: Trust) -> None:
         self.failures: dict[str, str] = {}
         self.refused: dict[str, str] = {}  # By manifest id: why its layout is not ours.
+        self._of_other_layout: set[str] = set()  # The workers that have those manifests.
         self._storage_loads: set[str] = set()  # The listed workers that read storage.
         self._endpoints: dict[str, str] = {}
         self._registry, self._identity, self._rank, self._trust = registry, identity, rank, trust
@@ -55,7 +56,7 @@ class Finder:
         deadline, before = time.monotonic() + _SILENCE_SECONDS, dict(self.failures)
         while True:
             began = time.monotonic()
-            for name in [name for name, why in self.failures.items() if why not in self.refused.values()]:
+            for name in self.failures.keys() - self._of_other_layout:
                 del self.failures[name]
             try:
                 return self.find()
@@ -76,13 +77,13 @@ class Finder:
                 self.failures[source.worker_id] = str(error)
                 if digest != weights.layout.digest:
                     refused[digest] = self.refused[source.manifest.id] = str(error)
+                    self._of_other_layout.add(source.worker_id)
         if kept := [source for source in sources if source.worker_id not in self.failures]:
             return kept
         raise self.nothing_left()
 
     def refused_storage_loads(self) -> int:
-        reasons = set(self.refused.values())
-        return sum(self.failures.get(worker_id) in reasons for worker_id in self._storage_loads)
+        return len(self._storage_loads & self._of_other_layout)
 
     def nothing_left(self) -> NoSourceError:
         failures = [f"source {worker_id}: {why}" for worker_id, why in self.failures.items()]
@@ -108,6 +109,7 @@ class Finder:
         for ref in refs:
             if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
                 self.failures.setdefault(ref.worker_id, why)
+                self._of_other_layout.add(ref.worker_id)
         random.Random().shuffle(refs)
         seen: Counter[str] = Counter()
         places = {}

@@ -28,7 +28,7 @@ from modelexpress.wire import swarm_pb2
 log = logging.getLogger(__name__)
 
 # With no whole copy left, the relays may still hold every piece between them.
-_LAST_HOPE_SECONDS = 1
+_RELAYS_ONLY_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
 # A dead reader holds its slots at its upstreams for this long. A live one calls twice a second.
 _KEEP_PULLING_SECONDS = 2.5
@@ -49,12 +49,13 @@ class Pull:
         worker: Worker,
         trust: Trust | None = None,
     ) -> None:
-        """`known` are whole copies, for when the registry assigns none, or the holders of parts, of which it knows
-        nothing. `receipts` and `failures` outlive us. `trust` replaces the worker's, and so do its settings."""
+        """`known` are sources that the caller has found: whole copies, which serve when the registry assigns none,
+        and sources of one part each, which it never assigns. `receipts` and `failures` are added to, so that a later
+        pull can go on from them. `trust` and its settings replace the worker's."""
         self._shard, self._failures = shard, failures
         self._known = [client for client in known if client.part is None]
-        self._holders = [client for client in known if client.part is not None]
-        random.Random().shuffle(self._holders)
+        self._part_sources = [client for client in known if client.part is not None]
+        random.Random().shuffle(self._part_sources)
         self._worker, self._registry, self._trust = worker, worker.registry, trust or worker.trust
         self._settings = self._trust.settings
         self._progress = PullProgress(shard.weights, shard.manifest, receipts)
@@ -65,7 +66,7 @@ class Pull:
         self._resting: set[str] = set()  # Not to be assigned in the next call.
         self._overtaken: set[str] = set()
         self._has_relays = False
-        self._queued_at = -math.inf  # When a source last said that its readers, all it can take, are reading.
+        self._queued_at = -math.inf  # When a source last turned us away because it was full.
         self._endpoint = ""
         self._whole_copies, self._back_off, self._next_sync_at = 0, 0.0, -math.inf
         self._wake = threading.Event()
@@ -180,7 +181,7 @@ class Pull:
         started = fed_at = time.monotonic()
         try:
             while not self._progress.ended.is_set():
-                patience = self._top_up(is_desperate=time.monotonic() - fed_at > self._settings.stall_timeout)
+                patience = self._top_up(is_stalled=time.monotonic() - fed_at > self._settings.stall_timeout)
                 now = time.monotonic()
                 if not self._progress.is_starved():
                     fed_at = now
@@ -195,7 +196,7 @@ class Pull:
             with contextlib.suppress(RegistryError):
                 self._sync(state)
 
-    def _top_up(self, *, is_desperate: bool) -> float:
+    def _top_up(self, *, is_stalled: bool) -> float:
         """Returns how long the pull may go without a piece to ask for."""
         with self._lock:
             if (
@@ -210,14 +211,14 @@ class Pull:
         self._has_relays |= any(client.worker_id not in known for client in clients)
         # The registry may be down, may have restarted, or may have no swarm service.
         # Or every copy's slots are taken, and the relays that we were given have nothing for us.
-        if is_desperate or (not answer.complete and (not self._upstreams or self._progress.is_starved())):
+        if is_stalled or (not answer.complete and (not self._upstreams or self._progress.is_starved())):
             clients += self._known
-        needed = self._needed_holders()
+        needed = self._needed_part_sources()
         self._connect(clients + needed)
-        is_covered = bool(needed) and not any(holder.worker_id in self._failures for holder in needed)
+        is_covered = bool(needed) and not any(source.worker_id in self._failures for source in needed)
         if answer.complete or is_covered or not known <= self._failures.keys():
             return 2 * self._settings.stall_timeout
-        return _LAST_HOPE_SECONDS if self._has_relays else 0
+        return _RELAYS_ONLY_SECONDS if self._has_relays else 0
 
     def _ask_for_upstreams(self) -> swarm_pb2.SyncResponse:
         """Thousands of pulls would swamp the registry, so each leaves a busy one alone for a while."""
@@ -231,8 +232,10 @@ class Pull:
         self._next_sync_at = time.monotonic() + self._back_off
         return answer
 
-    def _needed_holders(self) -> list[PeerClient]:
-        return [holder for holder in self._holders if holder.part is not None and self._progress.lacks(holder.part)]
+    def _needed_part_sources(self) -> list[PeerClient]:
+        return [
+            source for source in self._part_sources if source.part is not None and self._progress.lacks(source.part)
+        ]
 
     def _connected(self, *, parts: bool) -> list[str]:
         return [name for name, upstream in self._upstreams.items() if (upstream.part is not None) == parts]
@@ -283,8 +286,8 @@ class Pull:
                 return
             if isinstance(error, SourceError):
                 self._fail(name, str(error))
-        if is_spent:  # The next holder needs no word from the registry.
-            self._connect([holder for holder in self._needed_holders() if holder.worker_id not in self._resting])
+        if is_spent:  # The source of the next part needs no word from the registry.
+            self._connect([source for source in self._needed_part_sources() if source.worker_id not in self._resting])
             return
         if error and not isinstance(error, SourceError):
             self._error = error

@@ -61,7 +61,7 @@ class PeerClient:
     @contextlib.contextmanager
     def lease(self) -> Iterator[Lease]:
         with self._stub() as stub:
-            # Nobody can stand in for the holder of a part, such as a trainer's rank, so a busy one gets longer.
+            # Nobody can stand in for the source of a part, such as a trainer's rank, so a busy one gets longer.
             patience = ANSWER_SECONDS if self.part is None else max(ANSWER_SECONDS, 2 * self._settings.stall_timeout)
             events = stub.Lease(self._request, metadata=self._credentials)
             try:
@@ -113,7 +113,7 @@ class Source(PeerClient):
         try:
             theirs = from_wire(p2p_pb2.SourceIdentity.FromString(self.description.identity))
         except (DecodeError, IdentityError):
-            raise SourceError("it does not state its exact identity, so it is of an older release") from None
+            raise SourceError("it does not state its exact identity") from None
         if theirs != identity:
             raise SourceError(f"its id is ours, but it differs in {difference_text(identity, theirs)}")
 

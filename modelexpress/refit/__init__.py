@@ -1,4 +1,4 @@
 """Carries versions of weights from the ranks of a trainer to rollout ranks of another layout.
 
-It may use `pull` and `serve`, but no engine.
+It may use `model`, `pull` and `serve`, but no engine.
 """

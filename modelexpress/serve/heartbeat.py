@@ -37,7 +37,7 @@ class _Listing:
     since: float = field(default_factory=time.time)
     due: float = 0
     member: SyncRequest | None = None  # Set once the record has been published.
-    attendance: "grpc.Future[Any] | None" = None
+    presence_call: "grpc.Future[Any] | None" = None
     is_ending: bool = False
     tried: threading.Event = field(default_factory=threading.Event)
     ended: threading.Event = field(default_factory=threading.Event)
@@ -113,7 +113,7 @@ class Heartbeat:
     def _announce(self, listing: _Listing) -> None:
         registry, (record, member) = self._registry, listing.records()
         patience = _PATIENCE_SECONDS if listing.tried.is_set() else registry.timeout
-        member.heartbeat = listing.attendance is not None and not _has_broken(listing.attendance)
+        member.heartbeat = listing.presence_call is not None and not _has_broken(listing.presence_call)
         # First, so that whoever finds the record can also be assigned to us.
         answer = registry.call_swarm("Sync", member, patience)
         self._asked_delay = min(answer.heartbeat_delay, _LONGEST_DELAY) if answer else 0
@@ -133,34 +133,36 @@ class Heartbeat:
             {labels.CALL_ID: call_id, labels.SINCE: since, labels.VERSION: VERSION}
             | {labels.ENDPOINT: record.worker.worker_grpc_endpoint}
         )
-        attendance = self._registry.attend(AttendRequest(record=name, call_id=call_id))
+        presence_call = self._registry.attend(AttendRequest(record=name, call_id=call_id))
         try:
             response = self._registry.call("PublishMetadata", record, patience)
             if not response.success:
                 raise RegistryError(f"the registry refused the record: {response.message}")
         except RegistryError:
-            attendance.cancel()
+            presence_call.cancel()
             raise
-        older, listing.attendance, listing.member = listing.attendance, attendance, member
+        older, listing.presence_call, listing.member = listing.presence_call, presence_call, member
         if older:
             older.cancel()
         earliest = time.monotonic() + _LEAST_SECONDS_BETWEEN
-        attendance.add_done_callback(lambda call: self._hasten(listing, earliest) if _has_broken(call) else None)
+        presence_call.add_done_callback(lambda call: self._hasten(listing, earliest) if _has_broken(call) else None)
 
     def _say_goodbye(self, listing: _Listing) -> None:
-        if (member := listing.member) and listing.attendance:
+        if (member := listing.member) and listing.presence_call:
             member.state = member.GONE
             try:
                 self._registry.call("UpdateStatus", _status(member), _FAREWELL_SECONDS)
                 self._registry.call_swarm("Sync", member, _FAREWELL_SECONDS)
             except RegistryError as error:
                 log.debug("the record is left to expire: %s", error)
-            listing.attendance.cancel()
+            listing.presence_call.cancel()
 
 
-def _has_broken(attendance: Any) -> bool:
+def _has_broken(presence_call: Any) -> bool:
     """A registry that does not know the call goes by heartbeats alone."""
-    return bool(attendance.done() and not attendance.cancelled() and attendance.code() != grpc.StatusCode.UNIMPLEMENTED)
+    return bool(
+        presence_call.done() and not presence_call.cancelled() and presence_call.code() != grpc.StatusCode.UNIMPLEMENTED
+    )
 
 
 def _status(member: SyncRequest) -> pb.UpdateStatusRequest:

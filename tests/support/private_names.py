@@ -13,13 +13,20 @@ OF_TORCH = {"_artifacts", "_buffers", "_cdata", "_modules", "_non_persistent_buf
 
 def missing_from_the_engine(table, version):
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    names = [name for name in vars(table).values() if isinstance(name, PrivateName)]
+    values = [*vars(table).values(), *getattr(table, "NOT_WEIGHTS", ())]
+    names = [name for name in values if isinstance(name, PrivateName)]
     return [
         name
         for name in names
-        if name.since <= release <= name.until
-        and not re.search(rf"\b{name.name}\b", Path(importlib.util.find_spec(name.module).origin).read_text())
+        if name.since <= release <= name.until and not re.search(rf"\b{name.name}\b", _source_of(name.module))
     ]
+
+
+def _source_of(module):
+    """Without importing its packages, some of which need a GPU."""
+    top, *rest = module.split(".")
+    path = Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest)
+    return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
 
 
 def used_outside(table):
@@ -38,5 +45,5 @@ def _names_in(node):
         case ast.Attribute() if ast.unparse(node.value) != "self":
             return [node.attr]
         case ast.alias(name=name) | ast.ImportFrom(module=name) | ast.Constant(value=str(name)):
-            return [] if name.startswith("torch.") else name.split(".")
+            return [] if name.startswith("torch.") else re.split(r"[.|]", name)
     return []

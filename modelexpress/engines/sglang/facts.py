@@ -15,12 +15,12 @@ from modelexpress.text import ranges
 SCOPE = Scope(
     names="|".join(
         [
-            r"_forward_method|\w*server_args",
+            r"\w*server_args",
             # Scratch space of the CUTLASS MoE kernels.
             r"expert_offsets|problem_sizes[12]|(a|b|out|a_scales|b_scales)_ptr",
             # The machinery of loading, part of which a model makes only when it first reads a checkpoint.
-            r"_?weight_loader|load_weights|secondary_weights|_pending_weight_halves|_cached_params_dict",
-            r"_?routed_experts_weights_of_layer",
+            r"weight_loader|load_weights|secondary_weights|routed_experts_weights_of_layer",
+            *(entry.name for entry in private.NOT_WEIGHTS),
         ]
     ),
     packages=(

@@ -8,7 +8,7 @@ from modelexpress.engines.logs import apply_log_level
 from modelexpress.engines.process import process
 from modelexpress.engines.sglang.hooks import install_hooks
 from modelexpress.errors import SettingsError
-from modelexpress.load.steps import Load
+from modelexpress.load.steps import fill
 from modelexpress.settings import StorageSettings
 
 __all__ = ["MxModelLoader"]
@@ -28,7 +28,7 @@ class MxModelLoader:
             raise SettingsError(f"this release of SGLang is not supported ({error}). Use 1.0 or 0.5.23.") from None
         adapter = SglangAdapter(self.load_config, model, model_config, device_config)
         adapter.install_caches()
-        load = Load(adapter)
+        load = fill(adapter)
         load.finish()
         if load.share:
             process.watch(adapter.model, adapter.worker, load.share, install_hooks)

@@ -12,3 +12,11 @@ SETTINGS_NAMESPACE = PrivateName("sglang.srt.arg_groups.fields.parallel", "_NS_P
 _EXPERT_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer"
 EXPERT_RANK = PrivateName(_EXPERT_LAYER, "_expert_storage_rank")
 LOCAL_EXPERTS = PrivateName(_EXPERT_LAYER, "_num_local_routed")
+# Discovery leaves these out, since they are the machinery of loading and dispatch.
+NOT_WEIGHTS = (
+    PrivateName("sglang.kernels.fused_op", "_forward_method"),
+    PrivateName("sglang.srt.layers.layernorm", "_weight_loader"),
+    PrivateName("sglang.srt.models.deepseek_common.deepseek_weight_loader", "_pending_weight_halves", since=(1, 0)),
+    PrivateName("sglang.srt.models.sdar_moe", "_cached_params_dict"),
+    PrivateName("sglang.srt.models.deepseek_v2", "_routed_experts_weights_of_layer"),
+)

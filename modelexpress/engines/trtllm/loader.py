@@ -12,7 +12,7 @@ from modelexpress.engines.trtllm.adapter import TrtllmAdapter
 from modelexpress.engines.trtllm.reloads import before_reload
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import LoadError, ModelExpressError
-from modelexpress.load.steps import Load
+from modelexpress.load.steps import Load, fill
 from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class MxModelLoader:
         """Fills `model` from peers and returns nothing, or returns the checkpoint for the engine to load."""
         self.cleanup()
         adapter = TrtllmAdapter(self._request, model)
-        load = Load(adapter)
+        load = fill(adapter)
         self.p2p_succeeded = load.is_from_peers
         if self._request.is_qualified:
             self._unfinished = load, adapter

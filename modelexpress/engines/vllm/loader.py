@@ -17,7 +17,7 @@ from modelexpress.engines.vllm.load.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.refit.join import trainer_as_storage
 from modelexpress.engines.vllm.refit.versions import Versions
-from modelexpress.load.steps import Load
+from modelexpress.load.steps import fill
 from modelexpress.settings import Settings, StorageSettings
 
 __all__ = ["MxModelLoader"]
@@ -39,7 +39,7 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
             process.caches.install(Settings, lambda: describe(vllm_config, storage.model_name))
         adapter = VllmAdapter(vllm_config, model_config, prefix, storage)
         versions = Versions(vllm_config, prefix, adapter) if takes_refits(vllm_config, model_config) else None
-        load = Load(adapter)
+        load = fill(adapter)
         load.finish()
         if versions:
             versions.note_loaded(load.share)

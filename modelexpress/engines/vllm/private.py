@@ -3,6 +3,7 @@
 from modelexpress.engines.patching import PrivateName
 
 _LOADERS = "vllm.model_executor.model_loader"
+_MODELS = "vllm.model_executor.models"
 _LAYERWISE = f"{_LOADERS}.reload.layerwise"
 
 # We list the load formats when MX_STORAGE_FORMAT names none of them.
@@ -15,6 +16,18 @@ ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE
 FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
 # vLLM limits the time of a start only if it has several API servers.
 API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
+# Discovery leaves these out: scratch space that serving limits size, and the machinery of loading and dispatch.
+NOT_WEIGHTS = (
+    PrivateName("vllm.models.deepseek_v4.cpu.model", "_mtp_hidden_buffer"),
+    PrivateName(f"{_MODELS}.transformers.base", "_intermediate_hidden_states_buffer", since=(0, 35)),
+    PrivateName(f"{_MODELS}.granite4_vision", "_ds_buffers"),
+    PrivateName("vllm.v1.attention.backends.flashinfer", "_multi_ctas_kv_counter_buffer", since=(0, 33)),
+    PrivateName("vllm.v1.attention.backends.flashinfer", "_nvfp4_fp8_out"),
+    PrivateName("vllm.model_executor.layers.minimax_rms_norm.lamport_workspace", "_flag_buf"),
+    PrivateName("vllm.model_executor.custom_op", "_forward_method"),
+    PrivateName("vllm.model_executor.parameter", "_weight_loader"),
+    PrivateName(f"{_LOADERS}.utils", "_ckpt_modules", since=(0, 35)),
+)
 
 # We drop a peer's compiled graph if it holds another GPU's index.
 LOAD_COMPILED_GRAPH = PrivateName("vllm.compilation.decorators", "_try_load_aot_compiled_fn")

@@ -103,12 +103,12 @@ class ReceiveBuffer:
     ) -> None:
         trust = self._worker.trust
         identity = SourceIdentity(model_name=publication.run, revision=publication.revision)
-        holders = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, n) for n, r in enumerate(parts.ranks)]
+        sources = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, n) for n, r in enumerate(parts.ranks)]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
         try:
             if len(receipts) < manifest.count:
-                pull = Pull(Shard(identity, 0, parts.weights, manifest), holders, receipts, failures, self._worker)
+                pull = Pull(Shard(identity, 0, parts.weights, manifest), sources, receipts, failures, self._worker)
                 if relay := pull.run()[1]:
                     self._relays.callback(relay.withdraw)  # Kept for slower ranks, until the next version.
             lacking = [offers[r].worker_id for r in parts.ranks if not receipts.keys() >= set(parts.pieces[r])]

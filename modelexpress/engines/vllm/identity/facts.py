@@ -5,6 +5,7 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from modelexpress.engines.models import platform_facts
+from modelexpress.engines.vllm import private
 from modelexpress.model.contents import Scope
 from modelexpress.text import ranges
 
@@ -12,16 +13,17 @@ SCOPE = Scope(
     names="|".join(
         [
             # Scratch space, sized by serving limits.
-            r"_mtp_hidden_buffer|_intermediate_hidden_states_buffer|candidate_block_buffer|_ds_buffers|pool_buffer",
+            r"candidate_block_buffer|pool_buffer|valid_counts|decode_requests|cache_lens",
             r"deepstack_input_embeds|per_layer_embeddings|per_layer_inputs|sparse_(bt|ctx)_buffer|hidden_states",
-            r"_multi_ctas_kv_counter_buffer|_nvfp4_fp8_out|_flag_buf|valid_counts|decode_requests|cache_lens",
             r"topk_indices_buffer|positions|max_(num_\w+|capture_size|tokens\w*|model_len|batch\w*)",
             # The machinery of loading and compiling.
-            r"_forward_method|weight_loader|_weight_loader|load_weights|_ckpt_modules|secondary_weights|_compiled\w*|compiled\w*",
+            r"weight_loader|load_weights|secondary_weights|_?compiled\w*",
+            *(entry.name for entry in private.NOT_WEIGHTS),
         ]
     ),
     packages=(
         *("vllm.compilation", "vllm.config", "vllm.distributed", "vllm.tokenizers", "vllm.v1.worker"),
+        "vllm.model_executor.offloader",
         *("deep_ep", "flashinfer.comm", "mori", "nixl_ep"),
     ),
 )
