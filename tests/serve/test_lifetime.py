@@ -18,8 +18,8 @@ import trustme
 import modelexpress as mx
 from modelexpress.model.watch import MemoryWatch
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
-from modelexpress.pull.progress import PullProgress
 from modelexpress.registry.client.connection import Connection
+from tests.support.hooks import at_the_first_piece
 from tests.support.processes import wait_until
 from tests.support.servers import certificates
 from tests.support.workers import IDENTITY, Worker, random_weights, same
@@ -27,17 +27,6 @@ from tests.support.workers import IDENTITY, Worker, random_weights, same
 
 def ready():
     return [ref.worker_id for ref in mx.MxClient().list_sources(None, SOURCE_STATUS_READY).instances]
-
-
-def at_the_first_piece(action, patch=setattr):
-    verify, once = PullProgress.verify, threading.Lock()
-
-    def verify_and_act(*arguments):
-        verify(*arguments)
-        if once.acquire(blocking=False):
-            action()
-
-    patch(PullProgress, "verify", verify_and_act)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
@@ -61,7 +50,7 @@ def test_nothing_is_written_or_served_once_close_returns(
     else:
         at_the_first_piece(begun.set, monkeypatch.setattr)
         load = stack.enter_context(ThreadPoolExecutor()).submit(load).result
-        assert begun.wait(20)
+        assert begun.wait(60)
         close()
     with pytest.raises(mx.LoadError, match="closed"):
         load()

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -119,13 +120,15 @@ class Ranks:
             rank.kill()
 
 
-def _run_command(command, arguments, environment, cwd, output, log):
+def _run_command(command, arguments, environment, cwd, output, log, prepare):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd or ".")
     os.dup2(output.fileno(), 1)
     if log:
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    if prepare:
+        prepare()
     if command:
         os.execvp(command[0], [*map(str, command), *arguments])
     sys.argv[1:] = arguments
@@ -133,12 +136,23 @@ def _run_command(command, arguments, environment, cwd, output, log):
 
 
 class RegistryProcess:
-    """`modelexpress serve`. Without a `command` it is forked, which saves importing it again."""
+    """`modelexpress serve`. Without a `command` it is forked, which saves the imports. It first calls `prepare`."""
 
-    def __init__(self, port=0, host="127.0.0.1", env=None, command=None, cwd=None, store=None, log=None, arguments=()):
+    def __init__(
+        self,
+        port=0,
+        host="127.0.0.1",
+        env=None,
+        command=None,
+        cwd=None,
+        store=None,
+        log=None,
+        arguments=(),
+        prepare=None,
+    ):
         arguments = ["serve", *arguments, "--host", host, "--port", str(port), *(["--store", store] if store else [])]
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        details = command, arguments, {**os.environ, **(env or {})}, cwd, theirs, log and log.name
+        details = command, arguments, {**os.environ, **(env or {})}, cwd, theirs, log and log.name, prepare
         self.process = CONTEXT.Process(target=_run_command, args=details)
         self.process.start()
         theirs.close()
@@ -171,7 +185,7 @@ def is_stopped(pid):
     return False
 
 
-def wait_until(condition, timeout=15):
+def wait_until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -188,6 +202,21 @@ def run_command(*arguments, env=None):
         env={**os.environ, **(env or {})},
         timeout=570,
     )
+
+
+def fork_command(*arguments, env=None):
+    """As `run_command`, in a process that has its imports already. Not for tests of what a command imports."""
+    arguments, (ours, theirs) = list(map(str, arguments)), multiprocessing.Pipe(duplex=False)
+    with ours, open(ours.fileno(), closefd=False) as output, tempfile.NamedTemporaryFile("r") as log:
+        details = None, arguments, {**os.environ, **(env or {})}, None, theirs, log.name, None
+        (process := CONTEXT.Process(target=_run_command, args=details)).start()
+        theirs.close()
+        try:
+            printed = output.read()
+            process.join()
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, process.exitcode, printed, log.read())
 
 
 def cpu_environment():

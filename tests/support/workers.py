@@ -51,13 +51,19 @@ def listed_loads(**settings):
         return [load for source in describe_fleet(registry, "") for load in source["loads"]]
 
 
+def count_waiters(**settings):
+    """The loads that the registry shows as waiting for, or pulling from, another replica."""
+    return sum(bool(load["upstreams"]) for load in listed_loads(**settings))
+
+
 class Worker:
     """A user's process."""
 
     def __init__(self, megabytes=6, **settings):
         self.megabytes = megabytes
         self.weights = random_weights(0, megabytes)
-        self.peer = mx.Peer(mx.Settings(**settings))
+        self.settings = mx.Settings(**settings)
+        self.peer = mx.Peer(self.settings)
 
     def share(self, seed, identity=IDENTITY):
         fill(self.weights, seed, self.megabytes)
