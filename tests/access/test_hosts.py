@@ -1,15 +1,16 @@
 """With no credential, a process keeps to its own host. Each host here is a network namespace."""
 
+import functools
 import logging.handlers
 import signal
 import subprocess
-import time
 
 import pytest
 import trustme
 
+from tests.support.hooks import note_waits, wait_for_waits
 from tests.support.network import enter
-from tests.support.processes import MODELEXPRESS, RemoteError, run_command, wait_until
+from tests.support.processes import MODELEXPRESS, RemoteError, fork_command, wait_until
 from tests.support.servers import certificates
 from tests.support.workers import Worker, listed_loads
 
@@ -30,8 +31,7 @@ class OnHost(Worker):
 @pytest.fixture
 def on_the_hub(network, start_registry, monkeypatch):
     def start(**env):
-        command = ["ip", "netns", "exec", network.hub, *MODELEXPRESS]
-        registry = start_registry(host=network.hub_address, command=command, env=env)
+        registry = start_registry(host=network.hub_address, prepare=functools.partial(enter, network.hub), env=env)
         monkeypatch.setenv("MX_SERVER_ADDRESS", registry.address)
         return registry
 
@@ -52,7 +52,7 @@ def test_the_registry_refuses_to_listen_beyond_loopback(network, host):
 
 
 def test_tls_that_asks_callers_for_nothing_is_no_credential(tmp_path):
-    done = run_command("serve", "--host", "10.77.0.254", env={"MX_TLS_DIR": certificates(tmp_path, trustme.CA())})
+    done = fork_command("serve", "--host", "10.77.0.254", env={"MX_TLS_DIR": certificates(tmp_path, trustme.CA())})
     assert done.returncode == 1 and HOW_TO in done.stderr
 
 
@@ -111,10 +111,11 @@ def test_a_waiter_with_a_token_can_ask_another_host_while_the_registry_is_frozen
     owner, waiter, observer = (spawn(OnHost, network.host(), registry_timeout=1, **settings) for _ in range(3))
     owner.begin("load", 1, storage_seconds=120, note=tmp_path / "reads", until=tmp_path / "done")
     wait_until((tmp_path / "reads").exists)
+    waiter.run(note_waits, tmp_path)
     waiter.begin("load", 1)
     wait_until(lambda: observer.run(states) == ["storage", "waiting"])
     registry.signal(signal.SIGSTOP)
-    time.sleep(8)  # Longer than the waiter's patience, and than a question to the registry about its token takes.
+    wait_for_waits(tmp_path, count=3, lasting=2)  # Past its patience, only the owner's word keeps it waiting.
     registry.signal(signal.SIGCONT)
     (tmp_path / "done").touch()
     assert (owner.finish().origin, waiter.finish().origin) == ("storage", "peer")

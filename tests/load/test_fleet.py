@@ -11,26 +11,29 @@ import grpc
 import pytest
 
 import modelexpress as mx
-from modelexpress.load import from_peers, status
+from modelexpress.load import from_peers, status, storage_claim
 from modelexpress.pull.find import Finder
 from modelexpress.registry.client.connection import for_commands
 from modelexpress.registry.client.trust import Trust
 from modelexpress.serve import leases
 from modelexpress.swarm.claim import LEASE_SECONDS
+from modelexpress.swarm.waiter import Waiter
+from tests.support.hooks import note_waits, wait_for_waits
 from tests.support.processes import finish_all, wait_until
 from tests.support.servers import Forwarder
-from tests.support.workers import IDENTITY, Worker, listed_loads, random_weights
+from tests.support.workers import IDENTITY, Worker, count_waiters, listed_loads, random_weights
 
 
-def cold_start(spawn, tmp_path, owner_address=None, **settings):
+def cold_start(spawn, tmp_path, owner_address=None, prepare=note_waits, **settings):
     """An owner that reads storage until the file `done` exists, and two replicas that wait for it."""
     owner = spawn(Worker, transport="tcp", **({"server_address": owner_address} if owner_address else {}))
     waiters = [spawn(Worker, transport="tcp", **settings) for _ in range(2)]
     owner.begin("load", 1, storage_seconds=120, note=tmp_path / "reads", until=tmp_path / "done")
     wait_until((tmp_path / "reads").exists)
     for waiter in waiters:
+        waiter.run(prepare, tmp_path)
         waiter.begin("load", 1, note=tmp_path / "reads")
-    wait_until(lambda: sum(bool(load["upstreams"]) for load in listed_loads()) == 2)
+    wait_until(lambda: count_waiters() == 2)
     return [owner, *waiters]
 
 
@@ -45,7 +48,8 @@ def test_a_live_owner_keeps_its_claim_while_the_registry_is(registry, start_regi
         "out of the owner's reach": (route.flowing.clear, route.flowing.set),
     }[hiccup]
     begin()
-    time.sleep(LEASE_SECONDS + 3)  # Longer than the claim's lease, and than the waiters' patience with the registry.
+    # Longer than the claim's lease, and than the waiters' patience with the registry.
+    wait_for_waits(tmp_path, replicas=2, lasting=LEASE_SECONDS + 2)
     end()
     wait_until(lambda: len(listed_loads()) == 3, 30)
     (tmp_path / "done").touch()
@@ -66,13 +70,19 @@ def test_a_load_just_after_a_restart_of_the_registry_finds_the_source(registry, 
     assert target.finish().origin == "peer"
 
 
+def ask_briefly(worker):
+    storage_claim._LONGEST_CALL_SECONDS = 0.5
+
+
 @pytest.mark.slow
-def test_a_load_that_begins_in_an_outage_waits_for_the_registry(registry, spawn):
+def test_a_load_that_begins_in_an_outage_waits_for_the_registry(registry, spawn, tmp_path):
     source, target = (spawn(Worker, transport="tcp", registry_timeout=30) for _ in range(2))
     finish_all([source.begin("share", 1), target])
+    target.run(ask_briefly)
+    target.run(note_waits, tmp_path)
     registry.signal(signal.SIGSTOP)
     target.begin("load", 1)
-    time.sleep(6)  # A small model would have been read from storage by now.
+    wait_for_waits(tmp_path, count=2)  # Without the setting, a small model is read from storage after the first call.
     registry.signal(signal.SIGCONT)
     assert target.finish().origin == "peer"
 
@@ -148,9 +158,21 @@ def test_a_claim_is_kept_through_a_slow_last_search(registry, spawn, new_peer, t
     assert (report.origin, waiter.finish().origin) == ("storage", "peer")
 
 
+def skip_an_hour_when_told(worker, folder):
+    step = Waiter.step
+
+    def step_by_our_clock(waiter):
+        skipped = 3600 if (folder / "an hour later").exists() else 0
+        waiter.clock = lambda: time.monotonic() + skipped
+        return step(waiter)
+
+    Waiter.step = step_by_our_clock
+
+
 @pytest.mark.slow
 def test_of_waiters_that_give_up_only_one_reads_storage(registry, spawn, tmp_path):
-    _, *waiters = cold_start(spawn, tmp_path, wait_timeout=4)
+    _, *waiters = cold_start(spawn, tmp_path, prepare=skip_an_hour_when_told, wait_timeout=3000)
+    (tmp_path / "an hour later").touch()
     pulled, stored = sorted(finish_all(waiters), key=lambda report: report.origin)
     assert (pulled.origin, stored.origin) == ("peer", "storage") and "MX_WAIT_TIMEOUT" in stored.reason
 

@@ -1,10 +1,12 @@
 import contextlib
 import dataclasses
+import functools
 import logging
+import os
 import signal
 import socket
+import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -14,7 +16,10 @@ import modelexpress as mx
 from modelexpress import p2p_pb2
 from modelexpress.errors import SettingsError, SourceError
 from modelexpress.pull.peer_client import Source
+from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
+from modelexpress.registry.stores.memory_store import MemoryStore
+from modelexpress.serve import share
 from tests.support.processes import wait_until
 from tests.support.workers import IDENTITY, Worker, fill, random_weights, same
 
@@ -101,13 +106,30 @@ def test_without_a_registry_setting(new_peer):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "frozen"])
 @pytest.mark.slow
-def test_an_unreachable_registry_delays_a_start_by_at_most_5_seconds(registry, new_peer, fate):
+def test_an_unreachable_registry_delays_a_start_by_at_most_5_seconds(registry, new_peer, monkeypatch, fate):
+    """It adds up the deadlines of the start's calls and waits, since a busy host would add to a measured time."""
+    allowed, patience, call, starter = [], Connection.patience.fget, Connection._call, threading.current_thread()
+
+    def allow(seconds):
+        if threading.current_thread() is starter:
+            allowed.append(seconds)
+        return seconds
+
+    def call_and_note(self, stub, method, request, timeout):
+        return call(self, stub, method, request, timeout and allow(timeout))
+
+    def note_patience(self):
+        only_compares = sys._getframe(1).f_code.co_name == "_ask_while_waiting"
+        return patience(self) if only_compares else allow(patience(self))
+
+    monkeypatch.setattr(Connection, "patience", property(note_patience))
+    monkeypatch.setattr(Connection, "_call", call_and_note)
     registry.signal(fate)
-    peer, started = new_peer(transport="tcp"), time.monotonic()
+    peer = new_peer(transport="tcp")
     for rank in (0, 1):  # As a model and its draft would.
         report = peer.load(IDENTITY, rank=rank, weights={"w": torch.zeros(1)}, fallback=lambda: None)
         assert report.origin == "storage" and f"the registry at {registry.address} is unreachable" in report.reason
-    assert time.monotonic() - started <= 5
+    assert 0 < sum(allowed) <= 5
 
 
 @pytest.mark.slow
@@ -122,14 +144,24 @@ def test_a_source_appears_in_a_late_registry_and_again_after_it_restarts(registr
         registry.kill()
 
 
-def test_heartbeats_keep_a_source_listed_and_a_killed_one_expires(start_registry, spawn):
-    registry = start_registry(env={"MX_HEARTBEAT_TIMEOUT_SECS": "1"})
+def tell_the_time_by(file):
+    MemoryStore.now = lambda self: file.stat().st_mtime
+
+
+def test_heartbeats_keep_a_source_listed_and_a_killed_one_expires(start_registry, spawn, tmp_path):
+    (clock := tmp_path / "clock").touch()
+    registry = start_registry(
+        env={"MX_HEARTBEAT_TIMEOUT_SECS": "100"}, prepare=functools.partial(tell_the_time_by, clock)
+    )
     source = spawn(Worker, server_address=registry.address, heartbeat_interval_secs=0.1, transport="tcp")
     source.share(1)
-    time.sleep(1.5)
-    assert len(ready(registry)) == 1
+    for _ in range(3):
+        now = int(clock.stat().st_mtime) + 60
+        os.utime(clock, (now, now))
+        assert len(ready(registry)) == 1
+        wait_until(lambda: ready(registry)[0].updated_at == 1000 * now)  # noqa: B023
     source.kill()
-    wait_until(lambda: not ready(registry))
+    wait_until(lambda: os.utime(clock, (clock.stat().st_mtime + 1,) * 2) or not ready(registry))
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
@@ -155,7 +187,8 @@ def test_a_record_that_points_at_another_worker_is_refused(registry, new_peer):
     assert "another worker now has its port" in str(caught.value)
 
 
-def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer):
+def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer, monkeypatch):
+    monkeypatch.setattr(share, "_REVOKE_SECONDS", 300)
     peer = new_peer()
     peer.share(IDENTITY, rank=0, weights=random_weights(1))
     (ref,) = ready(registry)
@@ -166,7 +199,7 @@ def test_closing_revokes_a_lease_and_waits_for_the_reader(registry, new_peer):
             list(availability)
         closer.join(0.3)
         assert closer.is_alive() and not ready(registry)
-    closer.join(2)
+    closer.join(60)
     assert not closer.is_alive()
 
 

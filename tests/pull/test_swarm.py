@@ -1,10 +1,13 @@
 """Fleets of real processes."""
 
 import concurrent.futures
+import contextlib
+import copy
 import os
 import signal
 import subprocess
 import time
+import types
 
 import grpc
 import pytest
@@ -13,12 +16,18 @@ from modelexpress import p2p_pb2, p2p_pb2_grpc
 from modelexpress.errors import ConnectionLostError
 from modelexpress.load import status
 from modelexpress.load.activity import usage
+from modelexpress.pull import progress
+from modelexpress.pull.loop import Pull
+from modelexpress.pull.upstream import Upstream
+from modelexpress.swarm.claim import LEASE_SECONDS
+from modelexpress.swarm.planner import Planner
 from modelexpress.transport.nixl.link import NixlLink
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import TcpExporter
 from tests.support.chaos import Chaos
+from tests.support.hooks import note_waits, pause_at_the_first_piece, read_only_from, shorten_stall, wait_for_waits
 from tests.support.processes import finish_all, wait_until
-from tests.support.workers import IDENTITY, Worker
+from tests.support.workers import IDENTITY, Worker, count_waiters
 
 MEGABYTES = 24
 NBYTES = (MEGABYTES << 20) + 777
@@ -59,13 +68,61 @@ def test_targets_relay_so_that_the_source_sends_about_one_copy(registry, fleet, 
     assert sum(report.bytes_by_source.get(source_id, 0) for report in reports) < 2 * NBYTES
 
 
+def count_only_time_that_caps_cost(worker):
+    """The pull's clock starts once both sources have answered, and stands still unless the faster one's cap is all
+    that holds it up. A busy host would otherwise slow both to the same rate."""
+    now, take = [1.0], Planner.take
+
+    def take_or_move_the_clock(planner, name, _):
+        upstreams = planner._upstreams
+        if sum(bool(each.has) for each in upstreams.values()) < 2:
+            return []
+        is_idle = not any(each.in_flight for each in upstreams.values())
+        pieces = take(planner, name, now[0])
+        if is_idle and not pieces and name == max(upstreams, key=lambda each: upstreams[each].pace):
+            now[0] = max(now[0], upstreams[name].not_before)
+        return pieces
+
+    Planner.take, progress.time = take_or_move_the_clock, types.SimpleNamespace(monotonic=lambda: now[0])
+
+
 @each_transport
 @pytest.mark.slow
 def test_sources_are_read_at_once_each_within_its_cap(registry, fleet, transport):
     (fast,), (slow,) = (fleet(1, share=True, transport=transport, max_upload_rate=f"{n}MB/s") for n in (24, 6))
-    (report,) = load_all(fleet(1, transport=transport))
+    (target,) = fleet(1, transport=transport)
+    target.run(count_only_time_that_caps_cost)
+    (report,) = load_all([target])
     from_fast, from_slow = (report.bytes_by_source[source.run(own_id)] for source in (fast, slow))
-    assert from_fast > 2 * from_slow and from_fast < 24e6 * (report.seconds + 0.3)
+    assert from_fast > 2 * from_slow and from_fast < 24e6 * (report.transfer_seconds + 0.3)
+
+
+def links_to(source_id, action):
+    """Calls `action` with each link to that source, before it is read."""
+    run_lane = Upstream._run_lane
+
+    def act_and_run(upstream, link, lane):
+        if upstream._name == source_id:
+            action(link)
+        run_lane(upstream, link, lane)
+
+    Upstream._run_lane = act_and_run
+
+
+def strike_at_its_first_piece(worker, source_id, pid, fate):
+    links, struck, verify = set(), [], progress.PullProgress.verify
+
+    def strike_and_verify(self, name, *arguments):
+        if name == source_id and not struck:
+            struck.append(name)
+            os.kill(pid, fate)
+            for link in links:
+                shorten_stall(link, 0.5)
+        return verify(self, name, *arguments)
+
+    links_to(source_id, links.add)
+    read_only_from(source_id, until=lambda: struck)
+    progress.PullProgress.verify = strike_and_verify
 
 
 @pytest.mark.parametrize(
@@ -78,19 +135,19 @@ def test_a_failed_sources_pieces_are_kept_and_its_late_bytes_change_nothing(
 ):
     if transport == "nixl over tcp":  # Where a read needs the source to run.
         monkeypatch.setenv("UCX_TLS", "tcp,self")
-    settings = {"transport": transport.split()[0], "stall_timeout": 0.5, "max_upload_rate": "10MB/s"}
+    settings = {"transport": transport.split()[0], "max_upload_rate": "10MB/s"}
     (failing, _), (target,) = fleet(2, share=True, **settings), fleet(1, **settings)
     failing_id = failing.run(own_id)
-    target.begin("load")
-    wait_until(lambda: failing.run(readers))
-    time.sleep(0.4)
-    failing.signal(fate)
-    report = target.finish()
+    target.run(strike_at_its_first_piece, failing_id, failing.process.pid, fate)
+    report = target.load()
     assert 0 < report.bytes_by_source[failing_id] < NBYTES / 2 and target.holds(1)
     if fate == signal.SIGSTOP:
         target.run(overwrite)
         failing.signal(signal.SIGCONT)
-        time.sleep(0.3)
+        # Until it has learnt that its reader has left. Over UCX's TCP, that may end its process.
+        with contextlib.suppress(*([EOFError, ConnectionError] if transport == "nixl over tcp" else [])):
+            wait_until(lambda: not failing.run(readers))
+        time.sleep(0.3)  # Nothing signals that no byte comes. A longer pause only makes this stricter.
         assert target.holds(0)
 
 
@@ -109,10 +166,31 @@ def times_asked(worker):
     return len(worker.asked)
 
 
+def stall_on(worker, source_id):
+    """Only that source gets little time, and the others wait until it has failed."""
+    failed, fail = [], Pull._fail
+    Pull._fail = lambda *arguments: (fail(*arguments), failed.append(1))
+    links_to(source_id, lambda link: shorten_stall(link, 0.5))
+    read_only_from(source_id, until=lambda: failed)
+
+
+def ask_first(worker, source_id):
+    """Otherwise another source could send everything before this one connects."""
+    asked, take = [], Planner.take
+
+    def take_and_note(planner, name, now):
+        asked.extend(pieces := take(planner, name, now))
+        return pieces
+
+    Planner.take = take_and_note
+    read_only_from(source_id, until=lambda: asked)
+
+
 def test_a_source_that_sends_no_data_is_left_and_later_readers_avoid_it(registry, fleet):
     stuck, _ = fleet(2, share=True, transport="tcp", **CAPPED)
     stuck.run(jam_the_data_path)
-    first, second = fleet(2, transport="tcp", stall_timeout=0.5)
+    first, second = fleet(2, transport="tcp")
+    first.run(stall_on, stuck.run(own_id))
     assert load_all([first])[0].origin == "peer"
     asked = stuck.run(times_asked)
     assert asked and load_all([second])[0].origin == "peer" and stuck.run(times_asked) == asked
@@ -127,10 +205,25 @@ def trickle(worker):
     TcpExporter.answer = answer
 
 
+def judge_trickles_early(worker):
+    """The short limit reaches only the check that compares upstreams with each other."""
+    watch = Pull._watch
+
+    def watch_impatiently(pull):
+        view = copy.copy(pull)
+        view._settings = pull._settings.model_copy(update={"stall_timeout": 0.5})
+        watch(view)
+
+    Pull._watch = watch_impatiently
+
+
 def test_a_trickling_source_does_not_hold_the_last_piece(registry, fleet):
     slow, _ = fleet(2, share=True, transport="tcp", **CAPPED)
     slow.run(trickle)
-    (report,) = load_all(fleet(1, transport="tcp", stall_timeout=0.5, transfer_timeout=15))
+    (target,) = fleet(1, transport="tcp", transfer_timeout=15)
+    target.run(judge_trickles_early)
+    target.run(ask_first, slow.run(own_id))
+    (report,) = load_all([target])
     assert len(report.bytes_by_source) == 1
 
 
@@ -154,19 +247,27 @@ def test_one_dropped_connection_does_not_cost_the_only_source(registry, fleet, t
     assert (report.origin, report.transport) == ("peer", transport)
 
 
+def begin_with(worker, source_id, reached):
+    read_only_from(source_id, until=reached.exists)
+
+
 @each_transport
 @pytest.mark.slow
-def test_when_the_only_source_dies_one_target_reads_storage_and_the_rest_finish_from_it(registry, fleet, transport):
+def test_when_the_only_source_dies_one_target_reads_storage_and_the_rest_finish_from_it(
+    registry, fleet, transport, tmp_path
+):
     (source,), targets = (
         fleet(1, share=True, transport=transport, max_upload_rate="6MB/s"),
         fleet(3, transport=transport),
     )
-    source_id = source.run(own_id)
-    for target in targets:
+    source_id, reached = source.run(own_id), [tmp_path / f"reached-{n}" for n in range(3)]
+    for target, note in zip(targets, reached, strict=True):
+        target.run(begin_with, source_id, note)
+        target.run(pause_at_the_first_piece, note, tmp_path / "killed")
         target.begin("load", 1)
-    wait_until(lambda: source.run(readers) == 3)
-    time.sleep(0.6)
+    wait_until(lambda: all(note.exists() for note in reached))
     source.kill()
+    (tmp_path / "killed").touch()
     reports = finish_all(targets)
     assert sorted(report.origin for report in reports) == ["peer", "peer", "storage"]
     assert all(source_id in report.bytes_by_source for report in reports if report.origin == "peer")
@@ -176,38 +277,47 @@ def test_when_the_only_source_dies_one_target_reads_storage_and_the_rest_finish_
 def test_a_cold_fleet_reads_storage_once_even_if_the_registry_restarts(registry, start_registry, fleet, tmp_path):
     workers, note = fleet(5, transport="tcp"), tmp_path / "loads"
     for worker in workers[1:]:
-        worker.begin("load", 1, storage_seconds=2.5, note=note)
+        worker.begin("load", 1, storage_seconds=120, note=note, until=tmp_path / "done")
     wait_until(note.exists)
     workers[0].begin("load")  # It has no storage, and can only wait.
-    time.sleep(0.7)
+    wait_until(lambda: count_waiters() == 4)
     registry.kill()
     start_registry(port=registry.port)
+    wait_until(lambda: count_waiters() == 4)
+    (tmp_path / "done").touch()
     assert sorted(report.origin for report in finish_all(workers)) == ["peer"] * 4 + ["storage"]
     assert len(note.read_text().split()) == 1 and all(worker.holds(1) for worker in workers)
 
 
+@pytest.fixture
+def behind_an_owner(registry, fleet, tmp_path):
+    def start(busy):
+        """An owner that reads storage until the file `done` exists, and three waiters, of which one has no storage."""
+        owner, watcher, *waiters = fleet(4, transport="tcp", storage_stall_timeout=1.5)
+        for waiter in (watcher, *waiters):
+            waiter.run(note_waits, tmp_path)
+        owner.begin("load", 1, storage_seconds=120, busy=busy, note=tmp_path / "reads", until=tmp_path / "done")
+        wait_until((tmp_path / "reads").exists)
+        return owner, [waiter.begin("load", 1) for waiter in waiters] + [watcher.begin("load")]
+
+    return start
+
+
+@pytest.mark.parametrize("fate", ["dies", "hangs"])
 @pytest.mark.slow
-def test_a_claim_passes_to_exactly_one_waiter_if_its_owner_dies_or_hangs_and_not_while_it_works(
-    start_registry, fleet, tmp_path
-):
-    """The three fates run side by side, since each takes a whole lease."""
-    fleets = {}
-    for fate in ("killed", "hung", "working"):
-        owner, watcher, *waiters = fleet(
-            4, server_address=start_registry().address, transport="tcp", storage_stall_timeout=1.5
-        )
-        note = tmp_path / fate
-        owner.begin("load", 1, storage_seconds=7 if fate == "working" else 60, busy=fate != "hung", note=note)
-        wait_until(note.exists)
-        fleets[fate] = [waiter.begin("load", 1) for waiter in waiters] + [watcher.begin("load")]
-        if fate == "killed":
-            owner.kill()
-    origins = {fate: sorted(report.origin for report in finish_all(waiters, 30)) for fate, waiters in fleets.items()}
-    assert origins == {
-        "killed": ["peer", "peer", "storage"],
-        "hung": ["peer", "peer", "storage"],
-        "working": ["peer"] * 3,
-    }
+def test_a_claim_passes_to_exactly_one_waiter_if_its_owner(behind_an_owner, fate):
+    owner, waiters = behind_an_owner(busy=fate == "dies")
+    if fate == "dies":
+        owner.kill()
+    assert sorted(report.origin for report in finish_all(waiters, 30)) == ["peer", "peer", "storage"]
+
+
+@pytest.mark.slow
+def test_a_claim_outlasts_its_lease_while_its_owner_works(behind_an_owner, tmp_path):
+    _, waiters = behind_an_owner(busy=True)
+    wait_for_waits(tmp_path, replicas=3, lasting=LEASE_SECONDS + 2)
+    (tmp_path / "done").touch()
+    assert [report.origin for report in finish_all(waiters, 30)] == ["peer"] * 3
 
 
 def load_a_model_that_storage_reshapes(worker, folder):
@@ -281,5 +391,7 @@ def test_the_last_pieces_do_not_wait_for_a_silent_source(registry, fleet):
     """Waiting for the stall limit would outlast the pull's own."""
     stuck, _ = fleet(2, share=True, transport="tcp", **CAPPED)
     stuck.run(jam_the_data_path)
-    (report,) = load_all(fleet(1, transport="tcp", stall_timeout=60, transfer_timeout=20))
+    (target,) = fleet(1, transport="tcp", stall_timeout=60, transfer_timeout=20)
+    target.run(ask_first, stuck.run(own_id))
+    (report,) = load_all([target])
     assert report.origin == "peer" and stuck.run(times_asked)

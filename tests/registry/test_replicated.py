@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 
 import grpc
 import pytest
@@ -13,9 +12,10 @@ import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
 from modelexpress.p2p_pb2_grpc import P2pServiceStub
-from tests.support.processes import finish_all, run_command, wait_until
+from tests.support.hooks import note_waits, pause_at_the_first_piece, wait_for_waits
+from tests.support.processes import finish_all, fork_command, wait_until
 from tests.support.servers import Forwarder, Valkey, certificates
-from tests.support.workers import IDENTITY, Worker, random_weights, same
+from tests.support.workers import IDENTITY, Worker, count_waiters, random_weights, same
 
 BEAT = {"MX_HEARTBEAT_INTERVAL_SECS": "1"}
 
@@ -67,21 +67,25 @@ def test_a_fault_during_a_fleet_start_loses_no_load(replicas, valkey, spawn, tmp
             replica.kill()
         elif fault == "restart the store":
             valkey.kill()
-            time.sleep(0.3)
+            wait_until(lambda: not is_healthy(replica.address))
             valkey.start()
         else:
             valkey.command("FLUSHALL")
 
-    owner.begin("load", 1, storage_seconds=2, note=note)
+    pulling = [tmp_path / f"pulling-{n}" for n in range(2)]
+    owner.begin("load", 1, storage_seconds=120, note=note, until=tmp_path / "done")
     wait_until(note.exists)
-    for waiter in waiters:
+    for waiter, reached in zip(waiters, pulling, strict=True):
+        waiter.run(pause_at_the_first_piece, reached, tmp_path / "struck")
         waiter.begin("load", 1, note=note)
-    time.sleep(0.3)
+    wait_until(lambda: count_waiters() == 2)
     strike(replicas[0])
+    (tmp_path / "done").touch()
     owner.finish()
-    time.sleep(0.3)
+    wait_until(lambda: all(reached.exists() for reached in pulling))
     strike(replicas[0])
     late.begin("load", 1, note=note)
+    (tmp_path / "struck").touch()
     assert [report.origin for report in finish_all([*waiters, late])] == ["peer"] * 3
     assert all(worker.holds(1) for worker in fleet) and len(note.read_text().split()) == 1
     wait_until(lambda: ready(replicas[1].address) == 4)
@@ -90,12 +94,16 @@ def test_a_fault_during_a_fleet_start_loses_no_load(replicas, valkey, spawn, tmp
 @pytest.mark.slow
 def test_waiters_sit_out_a_store_that_takes_long_to_return(replicas, valkey, spawn, tmp_path):
     note, (owner, waiter) = tmp_path / "storage loads", workers(spawn, 2)
-    owner.begin("load", 1, storage_seconds=6, note=note)
+    waiter.run(note_waits, tmp_path)
+    owner.begin("load", 1, storage_seconds=120, note=note, until=tmp_path / "done")
     wait_until(note.exists)
     waiter.begin("load", 1, note=note)
-    time.sleep(0.5)
+    wait_until(count_waiters)
     valkey.kill()
+    wait_for_waits(tmp_path, count=2)  # Each follows a call that has failed, retries and all.
+    (tmp_path / "done").touch()
     owner.finish()
+    wait_for_waits(tmp_path)
     valkey.start()
     assert waiter.finish().origin == "peer"
 
@@ -186,6 +194,6 @@ def test_rediss_with_a_password_that_no_log_shows(stack, start_registry, tmp_pat
     ],
 )
 def test_a_bad_store_is_explained(arguments, env, cause):
-    result = run_command("serve", "--port", "0", *arguments, env=env)
+    result = fork_command("serve", "--port", "0", *arguments, env=env)
     assert result.returncode == 1 and cause in result.stderr
     assert "Traceback" not in result.stderr and "hunter2" not in result.stderr

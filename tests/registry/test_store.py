@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 
 import pytest
 
@@ -245,12 +244,14 @@ def test_of_many_that_ask_at_once_one_gets_the_claim_and_one_takes_over(calls):
 def test_after_a_flush_only_the_old_owner_gets_a_claim_until_sources_have_had_time_to_return(calls, valkey):
     assert calls.claim("owner") == calls.claim("other") == "owner"
     valkey.command("FLUSHALL")
-    calls.stores[1:] = [RedisStore(valkey.url, recovery_seconds=0.5), calls.stores[1]]
+    calls.stores[1:] = [RedisStore(valkey.url, recovery_seconds=600), calls.stores[1]]
     calls.stores[1].now = lambda: calls.now
     calls.run(calls.stores[1].check())  # A registry that has just started is the first to notice.
     assert calls("Claim", mx_source_id="id", owner="other").recovering
     assert calls.claim("owner", waiting_for="owner") == calls.claim("other") == "owner"
-    time.sleep(0.6)
+    # The store's own clock ends the recovery, so we check the time that is left and then take it away.
+    assert 500_000 < valkey.command("PTTL", "mx:1:recovering") <= 600_000
+    valkey.command("PEXPIRE", "mx:1:recovering", 0)
     assert calls("Claim", mx_source_id="another", owner="other").holder == "other"
 
 
