@@ -1,12 +1,11 @@
 """Compile caches with no engine. Triton is real; the other libraries' folders are made up in their layouts."""
 
+import collections
 import logging
 import os
 import re
 import signal
 import struct
-import threading
-import time
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import torch
 import modelexpress as mx
 from modelexpress import limits
 from modelexpress.caches import archive, exchange, install, scan
+from modelexpress.caches.host import Host
 from modelexpress.caches.kinds import KINDS, kind_named
 from modelexpress.engines.caches import Description
 from modelexpress.engines.process import EngineProcess
@@ -21,7 +21,7 @@ from modelexpress.errors import CacheError
 from modelexpress.identity.source import Framework
 from modelexpress.pull.progress import PullProgress
 from modelexpress.wire.artifacts_pb2 import CacheIndex
-from tests.support.processes import ROOT, finish_all, run_command, wait_until
+from tests.support.processes import ROOT, finish_all, fork_command, wait_until
 
 pytestmark = pytest.mark.compile_cache
 
@@ -130,7 +130,7 @@ def test_every_kind_arrives_and_only_finished_files_do(source, spawn, tmp_path):
     assert log.count("caches installed") == 2 and files_in(tmp_path / "target") == FINISHED
     # These two have tests of their own.
     assert {kind.name for kind in KINDS} - set(re.findall(r"[=,]([\w.-]+):\d", log)) == {"flashinfer", "sglang-compile"}
-    assert "compile caches on 1 host(s)" in run_command("sources").stdout
+    assert "compile caches on 1 host(s)" in fork_command("sources").stdout
 
 
 def test_sglangs_one_graph_folder_gains_entries(source, spawn, tmp_path):
@@ -238,14 +238,29 @@ def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, t
     assert not files_in(tmp_path / "outside")
 
 
+def count_busy_looks(rank):
+    rank.busy_looks, is_idle = collections.Counter(), Host.is_idle
+
+    def look(host):
+        rank.busy_looks[host] += not (idle := is_idle(host))
+        return idle
+
+    Host.is_idle = look
+
+
+def sets_held_back(rank):
+    return sum(looks >= 10 for looks in list(rank.busy_looks.values()))
+
+
 def test_one_rank_of_a_host_installs_and_one_shares_once_all_have_warmed_up(source, spawn, tmp_path):
     first = source()
     ranks = [spawn(Rank, tmp_path / "target", f"{rank}_0") for rank in (4, 5, 6)]
     assert "".join(finish_all([rank.begin("install") for rank in ranks])).count("caches installed") == 2
     first.kill()
     for rank in ranks[:2]:
+        rank.run(count_busy_looks)
         rank.warm_up()
-    time.sleep(0.5)
+    wait_until(lambda: sum(rank.run(sets_held_back) for rank in ranks[:2]) == 2)
     assert not any(rank.shared() for rank in ranks)
     ranks[2].kill()
     wait_until(lambda: sum(rank.shared() for rank in ranks[:2]) == 2)
@@ -313,14 +328,15 @@ def test_an_entry_of_several_files_appears_at_once(steps, tmp_path, monkeypatch)
 
 
 def keep_writing(rank):
-    def write():
-        for _ in range(3000):
-            with open(rank.folder / "cute/growing", "a") as file:
-                file.write("x")
-            time.sleep(0.005)
+    """The file grows between any two looks at it."""
+    look = exchange.Exchange._look
 
-    exchange._QUIET_SECONDS = 0.5
-    threading.Thread(target=write, daemon=True).start()
+    def write_and_look(self):
+        with open(rank.folder / "cute/growing", "a") as file:
+            file.write("x")
+        return look(self)
+
+    exchange.Exchange._look = write_and_look
 
 
 def test_a_file_that_is_still_being_written_and_unused_graphs_are_left_out(registry, spawn, tmp_path):

@@ -17,6 +17,7 @@ from modelexpress.errors import SettingsError
 from modelexpress.frameworks.nemo_rl_refit import CheckpointEngine
 from modelexpress.refit.receiver.receiver import Receiver
 from tests.refit.parties import moe, shard_of
+from tests.support.hooks import changed
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.refit
@@ -202,17 +203,20 @@ def test_a_rollout_that_has_missed_a_refit_does_not_pass_it_off_as_the_next(job)
 
 
 def test_no_rank_installs_if_one_has_gone(job):
-    running = job(stall_timeout=1)
+    running = job()
     running.installs(small(1))
     running.rollout[1].finalize()
-    assert "rollout rank 1 is missing" in running.refit(small(2), receivers=[0])[2]
+    with changed(running.rollout[0]._settings, stall_timeout=1):
+        assert "rollout rank 1 is missing" in running.refit(small(2), receivers=[0])[2]
     assert running.holds(small(1))
 
 
 def test_a_policy_rank_that_fails_finishes_its_stream_and_stays_in_step(job):
-    running = job(transfer_timeout=2, transport="tcp")  # On a busy host, a pull over NIXL can take longer than that.
+    running = job(transport="tcp")
     stream = iter([("meta", torch.empty(1, device="meta")), *small(1).items()])
-    errors = running.refit(small(1), streams={1: stream})
+    first, second = (changed(engine._settings, transfer_timeout=2) for engine in running.rollout)
+    with first, second:
+        errors = running.refit(small(1), streams={1: stream})
     assert "not a dense tensor" in errors[1] and all("trainer rank 1 has not published" in e for e in errors[2:])
     assert not list(stream) and running.holds(small(0))
     running.installs(small(2))

@@ -17,6 +17,7 @@ import modelexpress as mx
 from modelexpress.frameworks.vime_refit import WeightUpdater
 from tests.refit.parties import Rollout, moe
 from tests.support.processes import Ranks, RemoteError
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.refit
 
@@ -175,6 +176,18 @@ def test_a_server_whose_pause_fails_is_resumed(engine, trainers):
     server.broken = "/pause", "/wake_up"
     with pytest.raises(mx.RefitError, match="it stays paused"):
         mx.update_vllm(trainer, server.url)
+
+
+def test_the_refit_manuals_python_example(engine, monkeypatch):
+    """It runs as written, on one rank. The two servers that it names are stand-ins on loopback."""
+    (example,), model, update = blocks("docs/refit.md", "python"), torch.nn.Linear(8, 8), mx.update_vllm
+    servers = {f"http://rollout-{n}:8000": engine() for n in range(2)}
+    monkeypatch.setattr(mx, "update_vllm", lambda trainer, urls: update(trainer, [servers[url].url for url in urls]))
+    one_rank = SimpleNamespace(barrier=lambda: None)
+    names = {"mx": mx, "torch": torch, "dist": one_rank, "model": model, "steps": 3}
+    exec(example, {**names, "train_one_step": lambda: model.weight.data.add_(1)})
+    trained = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    assert all(server.version == "2" and server.rollout.holds(trained) for server in servers.values())
 
 
 def test_a_bad_setting_on_one_rank_stops_all(actors):

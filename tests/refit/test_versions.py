@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,8 +13,10 @@ from modelexpress.errors import SettingsError, SourceError
 from modelexpress.pull.progress import PullProgress
 from modelexpress.refit import delta, packing
 from modelexpress.refit.run.run import Run
+from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.wire import refit_pb2
 from tests.refit.parties import Rollout, TrainerRank, moe, rows_of
+from tests.support.hooks import changed
 from tests.support.processes import RemoteError, finish_all, wait_until
 
 pytestmark = pytest.mark.refit
@@ -87,28 +88,40 @@ def test_weights_may_change_once_publish_returns(trainers, rollout):
     assert reader.holds_seed(1)
 
 
-def test_the_next_version_waits_for_a_pull_that_is_under_way(trainers, rollout, pool):
+def test_the_next_version_waits_for_a_pull_that_is_under_way(trainers, rollout, pool, monkeypatch):
+    waiting, wait = [], TrainerService.WaitForReaders
+    monkeypatch.setattr(TrainerService, "WaitForReaders", lambda *call: waiting.append(call) or wait(*call))
     group, reader = trainers(2), rollout()
     group.publish(1, moe(1))
     with reader.receiver.run.hold_version("1"):
         later = [pool.submit(trainer.publish, 2, rows_of(moe(2), trainer.rank, 2)) for trainer in group]
-        time.sleep(0.3)
+        wait_until(lambda: len(waiting) == 2)
         reader.update(1)
         assert reader.holds_seed(1) and not any(job.done() for job in later)
     reader.update(2)
     assert reader.holds_seed(2)
 
 
-def test_a_version_is_invisible_until_its_last_rank_has_published(trainers, rollout, pool):
-    (first, second), reader = trainers(2), rollout(settings=QUICK)
+def test_a_version_is_invisible_until_its_last_rank_has_published(trainers, rollout, pool, monkeypatch):
+    (first, second), reader = trainers(2), rollout()
+    looks, ask = [], reader.receiver.run._ask_ranks
+    monkeypatch.setattr(reader.receiver.run, "_ask_ranks", lambda: looks.append(1) or ask())
     first.publish(1, rows_of(moe(1), 0, 2))
     update = pool.submit(reader.update, 1)
-    time.sleep(0.8)
+    wait_until(lambda: len(looks) > 5 or update.done())
     assert not update.done()
     second.publish(1, rows_of(moe(1), 1, 2))
-    update.result(10)
+    update.result(60)
     assert reader.holds_seed(1)
-    with pytest.raises(mx.RefitError, match="version 7 of run is not available: trainer rank 0-1 holds 1"):
+
+
+def test_a_version_that_nobody_is_publishing_is_not_waited_for(trainers, rollout):
+    trainers(2).publish(1, moe(1, hidden=16))
+    (reader := rollout()).update(1)
+    with (
+        changed(reader.worker.settings, **QUICK),
+        pytest.raises(mx.RefitError, match="version 7 of run is not available: trainer rank 0-1 holds 1"),
+    ):
         reader.update(7)
 
 

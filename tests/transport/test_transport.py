@@ -19,12 +19,14 @@ from modelexpress.pieces.regions import HostMemory
 from modelexpress.transport.choice import Dialer, Transports
 from modelexpress.transport.nixl.agent import without
 from modelexpress.transport.nixl.reach import is_one_sided
+from modelexpress.transport.tcp import link as tcp
 from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2
+from tests.support.hooks import changed, shorten_stall
 from tests.support.servers import certificates
 from tests.support.workers import Worker, random_weights, same
 
-STALL = 0.5
+STALL = 0.5  # Only for reads that are meant to stall.
 
 
 def as_weights(tensors, memory):
@@ -40,7 +42,8 @@ class Exporting:
     cpu_share_while_idle = Worker.cpu_share_while_idle
 
     def __init__(self, transport, memory):
-        settings = mx.Settings(transport=transport, stall_timeout=STALL)
+        self.settings = settings = mx.Settings(transport=transport)
+        self.impatience = contextlib.ExitStack()
         self.weights = as_weights(tensors_on(memory, 1), memory)
         (transports := Transports(settings)).tcp.listen("127.0.0.1")
         self.exporters = list(transports.exporters(self.weights))
@@ -51,6 +54,12 @@ class Exporting:
         for exporter in self.exporters:
             self.leases.enter_context(exporter.admit(grant))
         return grant.SerializeToString()
+
+    def lose_patience(self):
+        self.impatience.enter_context(changed(self.settings, stall_timeout=STALL))
+
+    def regain_patience(self):
+        self.impatience.close()
 
     def end_leases(self):
         self.leases.close()
@@ -68,12 +77,11 @@ class Exporting:
 
 
 class Reading:
-    def __init__(self, grant, transport, memory):
+    def __init__(self, grant, transport, memory, **settings):
         self.tensors = tensors_on(memory, 0)
         self.weights = as_weights(self.tensors, memory)
         self.weights.synchronize()
-        settings = mx.Settings(transport=transport, stall_timeout=STALL)
-        self.transports = Transports(settings)
+        self.transports = Transports(mx.Settings(transport=transport, **settings))
         self.dialer = Dialer(self.weights, self.transports)
         self.link = self.dialer.connect("127.0.0.1", peer_pb2.Grant.FromString(grant))
 
@@ -85,6 +93,13 @@ class Reading:
     def read(self, pieces=None, lane=0):
         pieces = range(len(self.weights.pieces)) if pieces is None else pieces
         return [piece for group in self.link.read(lane, pieces) for piece in group]
+
+    def begin_to_read(self):
+        """Returns once it waits for the source's bytes, or has them all. Only for a process of its own."""
+        reached, fill = threading.Event(), tcp.fill
+        tcp.fill = lambda *arguments: (reached.set(), fill(*arguments))
+        threading.Thread(target=lambda: (self.read(), reached.set()), daemon=True).start()
+        assert reached.wait(60)
 
     def is_complete(self):
         return same(self.tensors, random_weights(1))
@@ -168,12 +183,15 @@ def test_a_frozen_source_stalls_and_its_late_bytes_change_nothing(path):
     reader = open_reader()
     reader.read([0])
     source.signal(signal.SIGSTOP)
+    shorten_stall(reader.link, STALL)
     with pytest.raises(SourceError, match="no data moved"):
         reader.read()
     reader.link.close()
     fenced = reader.snapshot()
     source.signal(signal.SIGCONT)
-    time.sleep(0.3)
+    # A later request is answered after the earlier one. Over UCX's TCP, that one may end the source's process.
+    with contextlib.suppress(*([EOFError, ConnectionError, SourceError] if reader.link.transport == "nixl" else [])):
+        open_reader().read()
     assert same(reader.tensors, fenced) and not reader.is_complete()
 
 
@@ -198,7 +216,10 @@ def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport
     for _ in range(12):
         grant = source.grant()
         source.signal(signal.SIGSTOP)
-        with contextlib.closing(Reading(grant, transport, "host")) as reader, contextlib.suppress(SourceError):
+        with (
+            contextlib.closing(Reading(grant, transport, "host", stall_timeout=STALL)) as reader,
+            contextlib.suppress(SourceError),
+        ):
             reader.read()
         source.signal(signal.SIGCONT)
     assert source.grant() and source.process.is_alive()
@@ -210,8 +231,7 @@ def test_a_source_survives_a_reader_that_dies_while_it_is_paused(path):
     doomed = open_reader(elsewhere=True)
     doomed.finish()
     source.signal(signal.SIGSTOP)
-    doomed.begin("read")
-    time.sleep(0.1)
+    doomed.begin_to_read()
     doomed.kill()
     source.signal(signal.SIGCONT)
     reader = open_reader()
@@ -244,11 +264,13 @@ def test_tcp_hangs_up_on_a_bad_request_and_serves_on(path):
     offer = peer_pb2.Grant.FromString(source.grant()).tcp
     hello = MAGIC + offer.ticket
     first_piece = struct.pack("<II", 1, 0)
+    source.lose_patience()
     for sent in [b"", MAGIC + bytes(16) + first_piece, hello + struct.pack("<II", 1, 999), hello + b"\xff" * 4]:
-        with socket.create_connection(("127.0.0.1", offer.port), timeout=5) as sock:
+        with socket.create_connection(("127.0.0.1", offer.port), timeout=60) as sock:
             sock.sendall(sent)
             with contextlib.suppress(ConnectionResetError):
                 assert sock.recv(1) == b""
+    source.regain_patience()
     reader = open_reader()
     reader.read()
     assert reader.is_complete()
