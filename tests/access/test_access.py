@@ -21,7 +21,7 @@ from modelexpress.registry.client.trust import Trust
 from modelexpress.transport.tcp.link import TcpLink
 from modelexpress.transport.tcp.server import MAGIC
 from modelexpress.wire import peer_pb2, peer_pb2_grpc, swarm_pb2
-from tests.support.processes import run_command
+from tests.support.processes import fork_command
 from tests.support.servers import Forwarder, certificates
 from tests.support.workers import IDENTITY, random_weights, same
 
@@ -110,7 +110,7 @@ def test_a_token_file_in_utf_16_is_refused_with_the_cause(tmp_path, encoding):
 def test_a_server_does_not_start_open_when_its_token_file_is_unusable(tmp_path, data):
     if data is not None:
         (tmp_path / "hunter2").write_bytes(data)
-    result = run_command("serve", "--port", "0", env={"MX_AUTH_TOKEN_PATH": str(tmp_path / "hunter2")})
+    result = fork_command("serve", "--port", "0", env={"MX_AUTH_TOKEN_PATH": str(tmp_path / "hunter2")})
     assert result.returncode == 1 and "MX_AUTH_TOKEN_PATH" in result.stderr
     assert "Traceback" not in result.stderr and "hunter2" not in result.stderr
 

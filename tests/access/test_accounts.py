@@ -21,7 +21,7 @@ from modelexpress.wire import access_pb2, peer_pb2, peer_pb2_grpc
 from tests.access.test_access import sharing
 from tests.refit.parties import Rollout, moe
 from tests.support.kubernetes import ApiServer
-from tests.support.processes import free_port, is_stopped, run_command, wait_until
+from tests.support.processes import fork_command, free_port, is_stopped, wait_until
 from tests.support.servers import Forwarder
 from tests.support.workers import IDENTITY, random_weights, same
 
@@ -237,5 +237,5 @@ def test_a_trainer_and_a_rollout_have_tokens_of_their_own(cluster, guarded, stac
     ],
 )
 def test_a_registry_that_could_not_review_does_not_start(cluster, env, cause):
-    done = run_command("serve", "--port", "0", env={**cluster.env, **env})
+    done = fork_command("serve", "--port", "0", env={**cluster.env, **env})
     assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr

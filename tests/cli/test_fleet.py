@@ -19,7 +19,7 @@ from modelexpress.registry.client.connection import for_commands
 from modelexpress.version import VERSION
 from tests.cli.test_visibility import EP, command, publish
 from tests.load.test_fleet import cold_start, full_source  # noqa: F401
-from tests.support.processes import MODELEXPRESS, finish_all, run_command, wait_until
+from tests.support.processes import MODELEXPRESS, finish_all, fork_command, wait_until
 from tests.support.workers import IDENTITY, listed_loads, random_weights
 
 
@@ -56,7 +56,7 @@ def test_wait_returns_once_there_are_enough_whole_replicas(registry, stack):
     assert "has 0 of 1 whole replica(s)" in waiting.stderr.readline()
     publish(EP, "w3", 3)
     assert waiting.wait(20) == 0
-    result = run_command("sources", "--wait", 2, "--timeout", 0)
+    result = fork_command("sources", "--wait", 2, "--timeout", 0)
     assert result.returncode == 1 and "has 1 of 2" in result.stderr
 
 
@@ -120,6 +120,6 @@ def test_a_missing_extra_is_named(arguments, missing, extra):
 
 
 def test_a_timeout_may_have_a_unit(registry):
-    assert run_command("drain", "--pid", os.getpid(), "--timeout=2m").returncode == 0
-    assert "gave up after --timeout 0.1 s" in run_command("sources", "--wait=1", "--timeout=100ms").stderr
-    assert "--timeout soon is invalid" in run_command("drain", "--timeout=soon").stderr
+    assert fork_command("drain", "--pid", os.getpid(), "--timeout=2m").returncode == 0
+    assert "gave up after --timeout 0.1 s" in fork_command("sources", "--wait=1", "--timeout=100ms").stderr
+    assert "--timeout soon is invalid" in fork_command("drain", "--timeout=soon").stderr

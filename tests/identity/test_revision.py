@@ -8,7 +8,7 @@ import pytest
 from modelexpress.errors import IdentityError
 from modelexpress.identity.checkpoint.revision import model_name, revision_of
 from modelexpress.identity.checkpoint.seal import SEAL_NAME, write_seal
-from tests.support.processes import ROOT, run_command
+from tests.support.processes import ROOT, fork_command
 
 LONG_AGO = 1_700_000_000_123_456_789
 COMMIT = "ab" * 20
@@ -228,7 +228,7 @@ def test_the_override_wins_and_keeps_its_case(checkpoint):
 
 
 def test_the_seal_command(checkpoint, tmp_path):
-    done = run_command("seal", checkpoint)
+    done = fork_command("seal", checkpoint)
     assert done.returncode == 0 and revision(checkpoint) in done.stdout
-    failed = run_command("seal", tmp_path / "nowhere")
+    failed = fork_command("seal", tmp_path / "nowhere")
     assert failed.returncode == 1 and "is not a folder" in failed.stderr and "Traceback" not in failed.stderr

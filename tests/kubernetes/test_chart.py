@@ -24,7 +24,7 @@ from tests.support.manifests import (
     secrets_in,
     selects,
 )
-from tests.support.processes import run_command, wait_until
+from tests.support.processes import fork_command, wait_until
 from tests.support.servers import Valkey, certificates
 
 pytestmark = pytest.mark.manifests
@@ -192,7 +192,7 @@ def test_the_registry_pods_run_and_answer_their_probes(stack, tmp_path, monkeypa
 
 def lists_sources(installed, **env):
     """As `kubectl exec` would run it in a registry pod."""
-    return run_command("sources", env=installed.env | env).returncode == 0
+    return fork_command("sources", env=installed.env | env).returncode == 0
 
 
 def test_a_registry_runs_with_no_store_and_with_a_secret_of_ones_own(stack, tmp_path):

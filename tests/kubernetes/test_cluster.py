@@ -26,7 +26,7 @@ from tests.support.manifests import (
     secret,
     secrets_in,
 )
-from tests.support.processes import run_command
+from tests.support.processes import fork_command
 from tests.support.workers import IDENTITY, Worker
 from tests.test_docs import blocks
 
@@ -165,10 +165,10 @@ def test_workers_with_the_manuals_projected_token_load_through_the_charts_regist
     here.admit(pod)
     first, second = (spawn(Worker, env=env, transport="tcp") for _ in range(2))
     assert [first.load(1).origin, second.load().origin] == ["storage", "peer"] and second.holds(1)
-    listing = run_command("sources", env=installed.env)
+    listing = fork_command("sources", env=installed.env)
     assert IDENTITY.mx_source_id in listing.stdout and "from storage" in listing.stdout
 
-    stranger = run_command(
+    stranger = fork_command(
         "sources",
         env={**env, "MX_AUTH_TOKEN_PATH": "", "MX_AUTH_TOKEN": cluster.token(here.name, "default", "modelexpress")},
     )

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import textwrap
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.support.processes import MODELEXPRESS, free_port, run_command
 
 SMALL = ["--gigabytes", "0.03"]
 CASES = ["MoE weights", "a damaged piece", "a killed reader"]
+# The resource tracker moves no bytes, and need not pay for the imports.
+UNLESS_A_TRACKER = "import sys\nif 'resource_tracker import' not in sys.orig_argv[-1]:"
 # Each is run by every process of the self-test, when it starts.
 FAULTS = {
     "tcp damages": """
@@ -59,7 +62,7 @@ def test_it_passes_here_whatever_a_fleet_has_set():
 )
 @pytest.mark.slow
 def test_it_fails_when_a_part_is_broken(tmp_path, fault, line):
-    (tmp_path / "sitecustomize.py").write_text(FAULTS[fault])
+    (tmp_path / "sitecustomize.py").write_text(UNLESS_A_TRACKER + textwrap.indent(FAULTS[fault], "    "))
     done = run_command("selftest", *SMALL, env={"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1 and re.search(line, done.stdout) and "FAILED" in done.stdout
 
