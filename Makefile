@@ -37,7 +37,7 @@ test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest tests/engines/sglang -m "not sweep"
 
 # SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
-test-all: test test-vllm test-sglang
+test-all: test test-vllm test-sglang .build/ray/.ready
 	.venv/bin/pytest tests/engines/vllm -m sweep
 	.build/sglang/bin/pytest tests/engines/sglang -m sweep
 	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
@@ -106,6 +106,10 @@ $(UV):
 	$(INSTALL) --python $(@D) -e . -r $(REQ)/test.txt -r $(REQ)/sglang.txt --reinstall-package sglang-cpu-shim
 	$(INSTALL) --python $(@D) --no-deps sglang==1.0.1
 	$(INSTALL) --python $(@D) --no-deps --target $(@D)-0.5 sglang==0.5.23
+	touch $@
+
+.build/ray/.ready: $(REQ)/ray.txt | .venv/.ready
+	$(INSTALL) --python .venv --no-deps --target $(@D) -r $<
 	touch $@
 
 .build/tools/.ready: ci/tools.sh

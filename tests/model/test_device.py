@@ -5,7 +5,8 @@ import ctypes
 import logging.handlers
 import os
 import signal
-import time
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from modelexpress.model import memory
 from modelexpress.model.device.accelerator import Segment, accelerator_for
 from modelexpress.model.device.runtime import HANDLE_BYTES, Runtime
 from modelexpress.model.device.staging import Staging
+from modelexpress.model.pinned import host_view
 from modelexpress.model.weights import Weights
 from modelexpress.pieces import cutting as pieces
 from modelexpress.pieces.fragments import Fragments
@@ -28,6 +30,7 @@ from modelexpress.transport.ipc import IpcExporter, IpcLink
 from modelexpress.transport.nixl import agent
 from modelexpress.transport.nixl import link as nixl
 from modelexpress.wire import peer_pb2
+from tests.support.hooks import changed
 from tests.support.stand_in_gpu import StandInGpu
 from tests.support.workers import IDENTITY, Worker, random_weights, same
 
@@ -109,6 +112,24 @@ def test_a_copy_that_fails_is_repeated_over_the_next_transport(registry, spawn):
     source.share(1)
     target.run(fail_every_copy)
     assert target.load().transport == "nixl" and target.holds(1) and target.state()[0] == 0
+
+
+def test_a_host_view_has_the_same_bytes_and_keeps_them_alive():
+    tensor = torch.arange(24.0).reshape(4, 6)[1:, ::2].t()
+    view, expected, memory = host_view(tensor), tensor.clone(), weakref.ref(tensor.untyped_storage())
+    assert (view.data_ptr(), view.stride()) == (tensor.data_ptr(), tensor.stride())
+    del tensor
+    assert memory() is not None and torch.equal(view, expected)
+
+
+@pytest.mark.gpu
+def test_a_gpu_tensor_that_views_pinned_memory_is_shared_as_host_memory():
+    pinned = torch.arange(1024, dtype=torch.uint8).pin_memory()
+    memory = torch._C._construct_storage_from_data_pointer(pinned.data_ptr(), torch.device("cuda:0"), pinned.nbytes)
+    offloaded = torch.empty(0, dtype=torch.uint8, device="cuda:0").set_(memory)
+    weights = Weights({"offloaded": offloaded, "resident": offloaded.clone()}, {})
+    assert [tensor.device.type for tensor in weights.tensors] == ["cpu", "cuda"]
+    assert weights.digests([0]) == weights.digests([1])
 
 
 def test_pointers_with_the_top_bit_set_as_on_an_xpu():
@@ -233,21 +254,20 @@ def test_ucx_may_neither_emulate_reads_nor_cache_a_gpu_mapping(monkeypatch):
 
 
 def crawl(worker):
-    """Each read stays in progress for 50 ms."""
+    """Each read counts as having been in progress for longer than the stall limit, on all lanes."""
     complete = nixl.NixlLink._complete
 
     def slowly(self, agent, handle, polled):
-        time.sleep(0.05)
-        polled[0] += 0.05
-        return complete(self, agent, handle, polled)
+        done = complete(self, agent, handle, polled)
+        polled[0] += (worker.settings.stall_timeout + 1) * self.lanes
+        return done
 
     nixl.NixlLink._complete = slowly
     watch_the_log(worker)
 
 
-@pytest.mark.slow
 def test_when_nixl_crawls_the_same_source_is_read_over_tcp_and_the_log_says_so_once(registry, spawn):
-    source, target = spawn(Worker, 200), spawn(Worker, 200, stall_timeout=0.3)
+    source, target = spawn(Worker, 32), spawn(Worker, 32)
     source.share(1)
     target.run(crawl)
     assert target.load().transport == "nixl+tcp" and target.holds(1)
@@ -256,14 +276,28 @@ def test_when_nixl_crawls_the_same_source_is_read_over_tcp_and_the_log_says_so_o
 
 
 def set_up_slowly(worker, holds_the_gil):
+    """The stall limit is far below the set-up's time, from when that begins until there is a piece to read."""
     register, sleep = agent.Agent.register, (ctypes.PyDLL if holds_the_gil else ctypes.CDLL)(None).usleep
-    agent.Agent.register = lambda self, weights: (sleep(1_500_000), register(self, weights))
+    next_batch, impatience, once = PullProgress.next_batch, contextlib.ExitStack(), threading.Lock()
+
+    def register_slowly(self, weights):
+        if once.acquire(blocking=False):
+            impatience.enter_context(changed(worker.settings, stall_timeout=0.3))
+        sleep(1_500_000)
+        register(self, weights)
+
+    def next_batch_with_patience(*arguments):
+        batch = next_batch(*arguments)
+        impatience.close()
+        return batch
+
+    agent.Agent.register, PullProgress.next_batch = register_slowly, next_batch_with_patience
 
 
 @pytest.mark.parametrize("holds_the_gil", [False, True])
 @pytest.mark.slow
 def test_our_own_set_up_is_not_counted_against_a_source(registry, spawn, holds_the_gil):
-    source, target = spawn(Worker), spawn(Worker, stall_timeout=0.3)
+    source, target = spawn(Worker), spawn(Worker)
     source.share(1)
     target.run(set_up_slowly, holds_the_gil)
     assert target.load(1).transport == "nixl"

@@ -1,11 +1,13 @@
-"""vLLM's CPU backend loads expert-parallel shards but cannot run them. This closes the two gaps."""
+"""vLLM's CPU backend loads expert-parallel shards but cannot run them. This closes the gaps."""
+
+import os
 
 import torch
 import torch.distributed as dist
 
 
 def register():
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator, _CPUSHMDistributed
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
     apply = CPUUnquantizedExperts.apply
@@ -19,6 +21,9 @@ def register():
     CPUUnquantizedExperts.apply = apply_local_experts
     CpuCommunicator.all_gatherv = all_gatherv
     CpuCommunicator.reduce_scatterv = reduce_scatterv
+    # Ranks that agree on this name use shared memory, and vLLM gives ranks on different hosts the same one.
+    name = _CPUSHMDistributed.make_group_name
+    _CPUSHMDistributed.make_group_name = staticmethod(lambda group: f"{name(group)}-{os.stat('/dev/shm').st_dev}")
 
 
 def all_gatherv(self, tensors, dim=0, sizes=None):

@@ -74,15 +74,24 @@ class Loading(Recording):
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
         torch.accelerator.get_memory_info = lambda: (1, 1)
+        # vLLM's checks allow this one only with a model runner that needs a GPU, so it is set after them.
+        prefill_context = sizes.pop("prefill_context_parallel_size", 1)
         flags = [*flags, *(f"--{name.replace('_', '-')}={size}" for name, size in sizes.items() if "size" in name)]
         self.config = config = command.engine_config(command.parse(str(model), ["--enforce-eager", *flags]))
+        config.parallel_config.prefill_context_parallel_size = prefill_context
+        config.parallel_config.world_size *= prefill_context
         config.load_config.load_format = load_format
         config.parallel_config.worker_cls = f"{__name__}.DeviceWorker"
         config.parallel_config.rank = rank = int(os.environ["RANK"])
         with set_current_vllm_config(config):
             init_distributed_environment(int(os.environ["WORLD_SIZE"]), rank, "env://", rank, "gloo")
             parallel = config.parallel_config
-            ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+            ensure_model_parallel_initialized(
+                parallel.tensor_parallel_size,
+                parallel.pipeline_parallel_size,
+                prefill_context,
+                parallel.decode_context_parallel_size,
+            )
             self.model = get_model(vllm_config=config)
         self.listed_at_suspend = None
         self.worker = DeviceWorker(config, self.model, self._note_listing)

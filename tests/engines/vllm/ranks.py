@@ -98,7 +98,7 @@ class Rank(Recording):
 class Replica(Ranks):
     def __init__(self, kind, model, env=None, env_by_rank=None, **options):
         size = 1
-        for axis in ("tensor", "pipeline", "data"):
+        for axis in ("tensor", "pipeline", "data", "prefill_context"):
             size *= options.get(f"{axis}_parallel_size", 1)
         # vLLM refuses shared memory whose name exists, and a killed run may have left some, so no name is used twice.
         port, self.name, self.ranks = free_port(), f"test-{uuid.uuid4().hex}", []
