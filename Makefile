@@ -18,7 +18,7 @@ demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
 NO_ENGINE := --ignore tests/engines/vllm --ignore tests/test_install.py
-PEER_LOADS := tests/engines/vllm/test_generation.py
+PEER_LOADS := tests/engines/vllm/load/test_generation.py
 
 # Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready

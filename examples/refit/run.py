@@ -13,7 +13,7 @@ from pathlib import Path
 
 from examples.refit.train import RUN, answers
 from examples.tiny_moe import make_model
-from modelexpress.cli.replica import Replica
+from modelexpress.cli.verify.replica import Replica
 from modelexpress.registry.server.app import embedded
 from modelexpress.settings import Settings
 

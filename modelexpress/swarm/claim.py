@@ -33,7 +33,7 @@ class Claim:
             self.owner, self.expires, self.released = request.owner, now + LEASE_SECONDS, False
         if self.released or not self.owner:
             return ClaimResponse(recovering=recovering)
-        return ClaimResponse(holder=self.owner, lapsed=now >= self.expires and not recovering)
+        return ClaimResponse(owner=self.owner, lapsed=now >= self.expires and not recovering)
 
     def _may_take(self, request: ClaimRequest, now: float, recovering: bool) -> bool:
         if request.waiting_for == request.owner and now >= self.expires:

@@ -48,18 +48,18 @@ class Waiter:
 
     def _decide(self, answer: ClaimResponse) -> Next:
         waited_for = self.request.waiting_for
-        if self._note(answer.holder):
+        if self._note(answer.owner):
             return Next.OURS
-        if answer.recovering or (waited_for and not answer.holder):
+        if answer.recovering or (waited_for and not answer.owner):
             return Next.SEARCH
         # A claim may lapse only because its owner cannot reach the registry, so the owner has the last word.
-        is_gone = not answer.holder or (answer.lapsed and not self.is_at_work(answer.holder))
+        is_gone = not answer.owner or (answer.lapsed and not self.is_at_work(answer.owner))
         if not is_gone:
             self._owner_seen_at = self.clock()
             if not self._is_overdue():
                 return Next.WAIT
-        if answer.holder and self.request.action == ClaimRequest.TAKE:
-            return self._take_over(answer.holder)
+        if answer.owner and self.request.action == ClaimRequest.TAKE:
+            return self._take_over(answer.owner)
         if not is_gone:
             return Next.OVERDUE
         is_watching = self.request.action == ClaimRequest.WATCH
@@ -70,7 +70,7 @@ class Waiter:
         request = ClaimRequest(take_over=owner)
         request.MergeFrom(self.request)
         self.gave_up = self._is_overdue()
-        if self._note(successor := self.ask_registry(request).holder):
+        if self._note(successor := self.ask_registry(request).owner):
             return Next.OURS
         self.gave_up = False
         return Next.OVERDUE if successor == owner else Next.SEARCH

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmodelexpress/wire/swarm.proto\x12\x0fmodelexpress.v1\"\x93\x03\n\x0bSyncRequest\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x13\n\x0bmanifest_id\x18\x03 \x01(\t\x12\x11\n\tworker_id\x18\x04 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x05 \x01(\t\x12\x31\n\x05state\x18\x06 \x01(\x0e\x32\".modelexpress.v1.SyncRequest.State\x12\x36\n\x05place\x18\x07 \x03(\x0b\x32\'.modelexpress.v1.SyncRequest.PlaceEntry\x12\x14\n\x0ckeep_seconds\x18\x08 \x01(\x01\x12\x11\n\tupstreams\x18\t \x03(\t\x12\r\n\x05\x61void\x18\n \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x0b \x03(\t\x12\x11\n\theartbeat\x18\r \x01(\x08\x1a,\n\nPlaceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\",\n\x05State\x12\x0b\n\x07PULLING\x10\x00\x12\x0c\n\x08\x43OMPLETE\x10\x01\x12\x08\n\x04GONE\x10\x02J\x04\x08\x0c\x10\r\"\xb5\x01\n\x0cSyncResponse\x12\x39\n\tupstreams\x18\x01 \x03(\x0b\x32&.modelexpress.v1.SyncResponse.Upstream\x12\x10\n\x08\x63omplete\x18\x02 \x01(\r\x12\x0e\n\x06listed\x18\x03 \x01(\x08\x12\x17\n\x0fheartbeat_delay\x18\x04 \x01(\x01\x1a/\n\x08Upstream\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\"\xeb\x01\n\x0c\x43laimRequest\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x34\n\x06\x61\x63tion\x18\x04 \x01(\x0e\x32$.modelexpress.v1.ClaimRequest.Action\x12\x13\n\x0bwaiting_for\x18\x05 \x01(\t\x12\x11\n\ttake_over\x18\x06 \x01(\t\x12\x10\n\x08is_large\x18\x07 \x01(\x08\"7\n\x06\x41\x63tion\x12\x08\n\x04TAKE\x10\x00\x12\t\n\x05WATCH\x10\x01\x12\x0b\n\x07RELEASE\x10\x02\x12\x0b\n\x07\x41\x42\x41NDON\x10\x03\"C\n\rClaimResponse\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x12\n\nrecovering\x18\x02 \x01(\x08\x12\x0e\n\x06lapsed\x18\x03 \x01(\x08\"C\n\nRecordName\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x11\n\tworker_id\x18\x03 \x01(\t\"M\n\rAttendRequest\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.modelexpress.v1.RecordName\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\"\x10\n\x0e\x41ttendResponse\"\xd0\x02\n\nLoadStatus\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x12\n\nmodel_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x30\n\x05state\x18\x08 \x01(\x0e\x32!.modelexpress.v1.LoadStatus.State\x12\x0f\n\x07seconds\x18\t \x01(\x01\x12\r\n\x05\x62ytes\x18\n \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x0b \x01(\x04\x12\x14\n\x0cseconds_left\x18\x0c \x01(\x01\x12\x11\n\tupstreams\x18\r \x03(\t\"9\n\x05State\x12\x0b\n\x07WAITING\x10\x00\x12\x0b\n\x07PULLING\x10\x01\x12\x0b\n\x07STORAGE\x10\x02\x12\t\n\x05\x45NDED\x10\x03\"#\n\x12ReportLoadResponse\x12\r\n\x05\x64\x65lay\x18\x01 \x01(\x01\"?\n\x0fOverviewRequest\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.modelexpress.v1.RecordName\"R\n\x10OverviewResponse\x12\x12\n\nidentities\x18\x01 \x03(\x0c\x12*\n\x05loads\x18\x02 \x03(\x0b\x32\x1b.modelexpress.v1.LoadStatus2\x87\x03\n\x0cSwarmService\x12\x43\n\x04Sync\x12\x1c.modelexpress.v1.SyncRequest\x1a\x1d.modelexpress.v1.SyncResponse\x12\x46\n\x05\x43laim\x12\x1d.modelexpress.v1.ClaimRequest\x1a\x1e.modelexpress.v1.ClaimResponse\x12I\n\x06\x41ttend\x12\x1e.modelexpress.v1.AttendRequest\x1a\x1f.modelexpress.v1.AttendResponse\x12N\n\nReportLoad\x12\x1b.modelexpress.v1.LoadStatus\x1a#.modelexpress.v1.ReportLoadResponse\x12O\n\x08Overview\x12 .modelexpress.v1.OverviewRequest\x1a!.modelexpress.v1.OverviewResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmodelexpress/wire/swarm.proto\x12\x0fmodelexpress.v1\"\x93\x03\n\x0bSyncRequest\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x13\n\x0bmanifest_id\x18\x03 \x01(\t\x12\x11\n\tworker_id\x18\x04 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x05 \x01(\t\x12\x31\n\x05state\x18\x06 \x01(\x0e\x32\".modelexpress.v1.SyncRequest.State\x12\x36\n\x05place\x18\x07 \x03(\x0b\x32\'.modelexpress.v1.SyncRequest.PlaceEntry\x12\x14\n\x0ckeep_seconds\x18\x08 \x01(\x01\x12\x11\n\tupstreams\x18\t \x03(\t\x12\r\n\x05\x61void\x18\n \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x0b \x03(\t\x12\x11\n\theartbeat\x18\r \x01(\x08\x1a,\n\nPlaceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\",\n\x05State\x12\x0b\n\x07PULLING\x10\x00\x12\x0c\n\x08\x43OMPLETE\x10\x01\x12\x08\n\x04GONE\x10\x02J\x04\x08\x0c\x10\r\"\xb5\x01\n\x0cSyncResponse\x12\x39\n\tupstreams\x18\x01 \x03(\x0b\x32&.modelexpress.v1.SyncResponse.Upstream\x12\x10\n\x08\x63omplete\x18\x02 \x01(\r\x12\x0e\n\x06listed\x18\x03 \x01(\x08\x12\x17\n\x0fheartbeat_delay\x18\x04 \x01(\x01\x1a/\n\x08Upstream\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\"\xeb\x01\n\x0c\x43laimRequest\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x34\n\x06\x61\x63tion\x18\x04 \x01(\x0e\x32$.modelexpress.v1.ClaimRequest.Action\x12\x13\n\x0bwaiting_for\x18\x05 \x01(\t\x12\x11\n\ttake_over\x18\x06 \x01(\t\x12\x10\n\x08is_large\x18\x07 \x01(\x08\"7\n\x06\x41\x63tion\x12\x08\n\x04TAKE\x10\x00\x12\t\n\x05WATCH\x10\x01\x12\x0b\n\x07RELEASE\x10\x02\x12\x0b\n\x07\x41\x42\x41NDON\x10\x03\"B\n\rClaimResponse\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x12\n\nrecovering\x18\x02 \x01(\x08\x12\x0e\n\x06lapsed\x18\x03 \x01(\x08\"C\n\nRecordName\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x11\n\tworker_id\x18\x03 \x01(\t\"M\n\rAttendRequest\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.modelexpress.v1.RecordName\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\"\x10\n\x0e\x41ttendResponse\"\xd0\x02\n\nLoadStatus\x12\x14\n\x0cmx_source_id\x18\x01 \x01(\t\x12\x12\n\nmodel_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x30\n\x05state\x18\x08 \x01(\x0e\x32!.modelexpress.v1.LoadStatus.State\x12\x0f\n\x07seconds\x18\t \x01(\x01\x12\r\n\x05\x62ytes\x18\n \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x0b \x01(\x04\x12\x14\n\x0cseconds_left\x18\x0c \x01(\x01\x12\x11\n\tupstreams\x18\r \x03(\t\"9\n\x05State\x12\x0b\n\x07WAITING\x10\x00\x12\x0b\n\x07PULLING\x10\x01\x12\x0b\n\x07STORAGE\x10\x02\x12\t\n\x05\x45NDED\x10\x03\"#\n\x12ReportLoadResponse\x12\r\n\x05\x64\x65lay\x18\x01 \x01(\x01\"?\n\x0fOverviewRequest\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.modelexpress.v1.RecordName\"R\n\x10OverviewResponse\x12\x12\n\nidentities\x18\x01 \x03(\x0c\x12*\n\x05loads\x18\x02 \x03(\x0b\x32\x1b.modelexpress.v1.LoadStatus2\x87\x03\n\x0cSwarmService\x12\x43\n\x04Sync\x12\x1c.modelexpress.v1.SyncRequest\x1a\x1d.modelexpress.v1.SyncResponse\x12\x46\n\x05\x43laim\x12\x1d.modelexpress.v1.ClaimRequest\x1a\x1e.modelexpress.v1.ClaimResponse\x12I\n\x06\x41ttend\x12\x1e.modelexpress.v1.AttendRequest\x1a\x1f.modelexpress.v1.AttendResponse\x12N\n\nReportLoad\x12\x1b.modelexpress.v1.LoadStatus\x1a#.modelexpress.v1.ReportLoadResponse\x12O\n\x08Overview\x12 .modelexpress.v1.OverviewRequest\x1a!.modelexpress.v1.OverviewResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,23 +38,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CLAIMREQUEST_ACTION']._serialized_start=821
   _globals['_CLAIMREQUEST_ACTION']._serialized_end=876
   _globals['_CLAIMRESPONSE']._serialized_start=878
-  _globals['_CLAIMRESPONSE']._serialized_end=945
-  _globals['_RECORDNAME']._serialized_start=947
-  _globals['_RECORDNAME']._serialized_end=1014
-  _globals['_ATTENDREQUEST']._serialized_start=1016
-  _globals['_ATTENDREQUEST']._serialized_end=1093
-  _globals['_ATTENDRESPONSE']._serialized_start=1095
-  _globals['_ATTENDRESPONSE']._serialized_end=1111
-  _globals['_LOADSTATUS']._serialized_start=1114
-  _globals['_LOADSTATUS']._serialized_end=1450
-  _globals['_LOADSTATUS_STATE']._serialized_start=1393
-  _globals['_LOADSTATUS_STATE']._serialized_end=1450
-  _globals['_REPORTLOADRESPONSE']._serialized_start=1452
-  _globals['_REPORTLOADRESPONSE']._serialized_end=1487
-  _globals['_OVERVIEWREQUEST']._serialized_start=1489
-  _globals['_OVERVIEWREQUEST']._serialized_end=1552
-  _globals['_OVERVIEWRESPONSE']._serialized_start=1554
-  _globals['_OVERVIEWRESPONSE']._serialized_end=1636
-  _globals['_SWARMSERVICE']._serialized_start=1639
-  _globals['_SWARMSERVICE']._serialized_end=2030
+  _globals['_CLAIMRESPONSE']._serialized_end=944
+  _globals['_RECORDNAME']._serialized_start=946
+  _globals['_RECORDNAME']._serialized_end=1013
+  _globals['_ATTENDREQUEST']._serialized_start=1015
+  _globals['_ATTENDREQUEST']._serialized_end=1092
+  _globals['_ATTENDRESPONSE']._serialized_start=1094
+  _globals['_ATTENDRESPONSE']._serialized_end=1110
+  _globals['_LOADSTATUS']._serialized_start=1113
+  _globals['_LOADSTATUS']._serialized_end=1449
+  _globals['_LOADSTATUS_STATE']._serialized_start=1392
+  _globals['_LOADSTATUS_STATE']._serialized_end=1449
+  _globals['_REPORTLOADRESPONSE']._serialized_start=1451
+  _globals['_REPORTLOADRESPONSE']._serialized_end=1486
+  _globals['_OVERVIEWREQUEST']._serialized_start=1488
+  _globals['_OVERVIEWREQUEST']._serialized_end=1551
+  _globals['_OVERVIEWRESPONSE']._serialized_start=1553
+  _globals['_OVERVIEWRESPONSE']._serialized_end=1635
+  _globals['_SWARMSERVICE']._serialized_start=1638
+  _globals['_SWARMSERVICE']._serialized_end=2029
 # @@protoc_insertion_point(module_scope)

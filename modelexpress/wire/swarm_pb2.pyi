@@ -199,9 +199,9 @@ class ClaimRequest(google.protobuf.message.Message):
     """The same for all ranks of a replica: a name, then @ and the endpoint at which it answers IsAtWork."""
     action: global___ClaimRequest.Action.ValueType
     waiting_for: builtins.str
-    """The holder that the caller last heard of, which is itself when it renews."""
+    """The owner that the caller last heard of, which is itself when it renews."""
     take_over: builtins.str
-    """With TAKE: a holder that the caller has given up on, and replaces if it is still the holder."""
+    """With TAKE: an owner that the caller has given up on, and replaces if it is still the owner."""
     is_large: builtins.bool
     """Reading this model from storage costs far more than waiting for a registry to recover."""
     def __init__(
@@ -223,23 +223,23 @@ global___ClaimRequest = ClaimRequest
 class ClaimResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    HOLDER_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     RECOVERING_FIELD_NUMBER: builtins.int
     LAPSED_FIELD_NUMBER: builtins.int
-    holder: builtins.str
+    owner: builtins.str
     """Empty if there is none."""
     recovering: builtins.bool
     """The registry has just started, woken or lost its data, and gives out no new claim until sources have had time to return."""
     lapsed: builtins.bool
-    """The holder has not renewed its claim in time."""
+    """The owner has not renewed its claim in time."""
     def __init__(
         self,
         *,
-        holder: builtins.str = ...,
+        owner: builtins.str = ...,
         recovering: builtins.bool = ...,
         lapsed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["holder", b"holder", "lapsed", b"lapsed", "recovering", b"recovering"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lapsed", b"lapsed", "owner", b"owner", "recovering", b"recovering"]) -> None: ...
 
 global___ClaimResponse = ClaimResponse
 

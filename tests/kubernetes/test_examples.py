@@ -1,4 +1,4 @@
-"""The worker examples, without an engine. tests/engines/vllm/test_manifests.py has the rest."""
+"""The worker examples, without an engine. tests/engines/vllm/servers/test_manifests.py has the rest."""
 
 import pytest
 

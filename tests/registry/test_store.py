@@ -69,7 +69,7 @@ class Calls:
         return [upstream.worker_id for upstream in self("Sync", worker_id=worker_id, **fields).upstreams]
 
     def claim(self, owner, **fields):
-        return self("Claim", mx_source_id="id", owner=owner, **fields).holder
+        return self("Claim", mx_source_id="id", owner=owner, **fields).owner
 
 
 @pytest.fixture(params=["memory", "redis", "redis 6"])
@@ -230,7 +230,7 @@ def test_loads_are_listed_until_they_end_or_fall_silent(calls):
 def test_of_many_that_ask_at_once_one_gets_the_claim_and_one_takes_over(calls):
     async def ask(owners, **fields):
         asking = (calls.begin("Claim", mx_source_id="id", owner=str(owner), action=TAKE, **fields) for owner in owners)
-        return {answer.holder for answer in await asyncio.gather(*asking)}
+        return {answer.owner for answer in await asyncio.gather(*asking)}
 
     (first,) = calls.run(ask(range(20)))
     calls.now += 6
@@ -252,7 +252,7 @@ def test_after_a_flush_only_the_old_owner_gets_a_claim_until_sources_have_had_ti
     # The store's own clock ends the recovery, so we check the time that is left and then take it away.
     assert 500_000 < valkey.command("PTTL", "mx:1:recovering") <= 600_000
     valkey.command("PEXPIRE", "mx:1:recovering", 0)
-    assert calls("Claim", mx_source_id="another", owner="other").holder == "other"
+    assert calls("Claim", mx_source_id="another", owner="other").owner == "other"
 
 
 @only_redis

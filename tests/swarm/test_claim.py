@@ -17,31 +17,31 @@ def ask(claim, owner, now, recovering=False, **fields):
 
 def test_one_of_many_takes_over_a_claim_that_is_not_renewed():
     claim, late = Claim(), 2 * LEASE_SECONDS
-    assert [ask(claim, name, 0).holder for name in "abc"] == ["a"] * 3
-    assert ask(claim, "a", LEASE_SECONDS - 1).holder == "a"
+    assert [ask(claim, name, 0).owner for name in "abc"] == ["a"] * 3
+    assert ask(claim, "a", LEASE_SECONDS - 1).owner == "a"
     assert not ask(claim, "b", LEASE_SECONDS + 1, waiting_for="a").lapsed
     assert ask(claim, "b", late, waiting_for="a").lapsed
-    assert ask(claim, "watcher", late, action="WATCH", take_over="a").holder == "a"
-    assert [ask(claim, name, late, waiting_for="a", take_over="a").holder for name in "cba"] == ["c"] * 3
+    assert ask(claim, "watcher", late, action="WATCH", take_over="a").owner == "a"
+    assert [ask(claim, name, late, waiting_for="a", take_over="a").owner for name in "cba"] == ["c"] * 3
 
 
 def test_the_end_of_a_claim_sends_waiters_to_look_and_an_abandoned_one_is_not_passed_on():
     claim = Claim()
     ask(claim, "a", 0)
     ask(claim, "b", 1, action="RELEASE")
-    assert ask(claim, "b", 1, waiting_for="a").holder == "a"
+    assert ask(claim, "b", 1, waiting_for="a").owner == "a"
     ask(claim, "a", 1, action="RELEASE")
-    assert ask(claim, "b", 2, waiting_for="a").holder == ""
-    assert ask(claim, "b", 2).holder == "b"
+    assert ask(claim, "b", 2, waiting_for="a").owner == ""
+    assert ask(claim, "b", 2).owner == "b"
     ask(claim, "b", 3, action="ABANDON")
-    assert [ask(claim, "c", now).holder for now in (4, 64)] == ["", "c"]
+    assert [ask(claim, "c", now).owner for now in (4, 64)] == ["", "c"]
 
 
 def test_a_restarted_registry_learns_the_owner_from_a_waiter_and_the_owner_corrects_it():
     claim = Claim()
     answer = ask(claim, "b", 100, recovering=True, waiting_for="a")
-    assert answer.holder == "a" and not answer.lapsed
-    assert ask(claim, "c", 101, recovering=True, waiting_for="c").holder == "c"
+    assert answer.owner == "a" and not answer.lapsed
+    assert ask(claim, "c", 101, recovering=True, waiting_for="c").owner == "c"
 
 
 def test_a_pause_starts_a_recovery_that_is_longer_for_a_large_model():

@@ -11,7 +11,7 @@ import types
 
 import torch
 
-from tests.engines.vllm.test_refit import supply_fp8_kernel
+from tests.engines.vllm.refit.test_refit import supply_fp8_kernel
 
 _SEE_A_GPU = (
     *("vllm.model_executor.kernels", "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"),

@@ -14,8 +14,8 @@ from rich.table import Table
 
 from modelexpress import p2p_pb2
 from modelexpress.cli.identity import resolve
-from modelexpress.cli.replica import Replica
 from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
+from modelexpress.cli.verify.replica import Replica
 from modelexpress.errors import SettingsError
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry.client.connection import MxClient

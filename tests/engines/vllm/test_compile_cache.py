@@ -12,7 +12,7 @@ from modelexpress.caches.kinds import kind_named
 from modelexpress.engines.process import EngineProcess
 from tests.caches.test_caches import plant
 from tests.engines.vllm.compiling import Compiling, host
-from tests.engines.vllm.test_generation import TP2_EP, origins
+from tests.engines.vllm.load.test_generation import TP2_EP, origins
 from tests.engines.vllm.training import REFIT, publish, refit
 from tests.support.processes import RemoteError, wait_until
 

@@ -7,7 +7,7 @@ import transformers
 import modelexpress as mx
 from modelexpress.engines.process import process
 from tests.engines.vllm.checkpoints import make, without_weights
-from tests.engines.vllm.test_refit import supply_fp8_kernel
+from tests.engines.vllm.refit.test_refit import supply_fp8_kernel
 
 pytestmark = pytest.mark.vllm
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 
 import pytest
 
-from modelexpress.cli.replica import Replica
+from modelexpress.cli.verify.replica import Replica
 from modelexpress.identity.topology import Topology
-from tests.engines.vllm.test_verify import SERVE, SMALL
+from tests.engines.vllm.servers.test_verify import SERVE, SMALL
 from tests.support.manifests import Installation, render, replica_of
 from tests.support.processes import free_port, run_command
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from modelexpress.cli.replica import Replica
+from modelexpress.cli.verify.replica import Replica
 from tests.engines.leaving import READER, stop_in_mid_pull
 from tests.engines.vllm.checkpoints import make
 from tests.support.processes import MODELEXPRESS, ROOT, run_command, wait_until

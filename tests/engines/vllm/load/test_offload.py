@@ -3,7 +3,7 @@
 import pytest
 from vllm.model_executor.offloader import get_offloader
 
-from tests.engines.vllm.test_generation import flip_bits, origins
+from tests.engines.vllm.load.test_generation import flip_bits, origins
 from tests.zoo.offload import pretend_to_offload
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates]

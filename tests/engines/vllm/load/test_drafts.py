@@ -6,8 +6,8 @@ import weakref
 import pytest
 
 from modelexpress.engines.process import process
+from tests.engines.vllm.load.test_generation import origins
 from tests.engines.vllm.loading import listed
-from tests.engines.vllm.test_generation import origins
 from tests.zoo import cases
 from tests.zoo.state import describe
 

@@ -11,9 +11,9 @@ import torch
 import modelexpress as mx
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.checkpoints import without_weights
+from tests.engines.vllm.load.test_generation import TP2_EP, flip_bits, origins
 from tests.engines.vllm.loading import listed
 from tests.engines.vllm.ranks import reduce_like_a_server
-from tests.engines.vllm.test_generation import TP2_EP, flip_bits, origins
 from tests.engines.vllm.training import (
     REFIT,
     failure_of_prefetch,

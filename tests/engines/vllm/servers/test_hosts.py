@@ -32,7 +32,7 @@ LAUNCHES = {
     ),
     "ray": (
         f"{RAY} --head --node-ip-address {{head}} --include-dashboard false --disable-usage-stats; "
-        f"{{settings}} {SERVE} -tp 2 --distributed-executor-backend tests.engines.vllm.ray_on_cpu.Executor",
+        f"{{settings}} {SERVE} -tp 2 --distributed-executor-backend tests.engines.vllm.servers.ray_on_cpu.Executor",
         f"{RAY} --address {{head}}:6379 --node-ip-address $VLLM_HOST_IP --block",
     ),
 }

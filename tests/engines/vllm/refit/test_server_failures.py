@@ -12,7 +12,7 @@ import pytest
 
 import modelexpress as mx
 from examples.refit import run, train
-from modelexpress.cli.replica import Replica
+from modelexpress.cli.verify.replica import Replica
 from modelexpress.engines.vllm.refit import driver
 from tests.engines.vllm.training import publish
 from tests.support.processes import ROOT, RegistryProcess

@@ -20,7 +20,7 @@ from modelexpress.engines.vllm.identity.derive import parallel_topology
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.source import SourceIdentity
 from tests.engines.vllm.checkpoints import make, sealed_and_weightless
-from tests.engines.vllm.known_settings import installed_settings
+from tests.engines.vllm.identity.known_settings import installed_settings
 from tests.support.processes import run_command
 
 pytestmark = pytest.mark.vllm
