@@ -7,7 +7,8 @@ from pathlib import Path
 from modelexpress.engines.identity import Engine, Section
 from modelexpress.identity.source import Framework
 
-# The names of all settings of the releases below. `python -m tests.engines.vllm.identity.known_settings` adds a release's.
+# The names of all settings of the releases below.
+# `python -m tests.engines.vllm.identity.known_settings` adds a release's.
 KNOWN_FILE = Path(__file__).with_name("known.json")
 MOVES_EXPERTS = "enable_eplb enable_elastic_ep enable_fault_tolerance"
 # `derive.py` reads these itself.

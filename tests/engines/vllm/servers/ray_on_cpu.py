@@ -1,4 +1,4 @@
-"""vLLM's Ray executor refuses a CPU, for which it has no Ray resource. Here each rank takes a GPU that Ray only counts."""
+"""vLLM's Ray executor has no Ray resource for a CPU. Here each rank takes a GPU that Ray only counts."""
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.executor import ray_executor_v2
