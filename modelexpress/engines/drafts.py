@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
+from modelexpress.errors import WeightsError
 from modelexpress.model.weights import Weights
 from modelexpress.serve.share import Shard, Share, new_name
 from modelexpress.serve.worker import Worker
@@ -26,16 +27,19 @@ class SharedModel(NamedTuple):
 
 def without_own_copies(draft: SharedModel, main: SharedModel) -> Shard | None:
     """Returns None if the draft has been given nothing that could stand in for a tensor of its own."""
-    # A CPU kernel may have replaced the parameter that is shared, and LoRA may have renamed it.
+    # A CPU kernel may have replaced the parameter that is shared, and LoRA may have wrapped its layer.
     named = [*main.model.named_parameters(), *zip(main.weights.layout.names, main.weights.tensors, strict=True)]
     names_in_main = {id(tensor): name for name, tensor in named}
     given = {
-        name: names_in_main[id(parameter)]
+        name.replace(".base_layer.", "."): names_in_main[id(parameter)]
         for name, parameter in draft.model.named_parameters(remove_duplicate=False)
         if id(parameter) in names_in_main
     }
     if not (weights := draft.weights.borrowing(main.weights, given)):
         return None
     shard = draft.share.shard
+    # New digests would pass off a change as the state in which the draft was loaded.
+    if changed := draft.weights.changed_since(shard.manifest):
+        raise WeightsError(f"{changed} changed after it was loaded")
     manifest = dataclasses.replace(weights.take_manifest(), scalars=shard.manifest.scalars)
     return dataclasses.replace(shard, weights=weights, manifest=manifest, worker_id=new_name())

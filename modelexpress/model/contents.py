@@ -68,6 +68,7 @@ class ModelContents:
         self.tensors: dict[str, torch.Tensor] = {}
         self.checkpointed: set[str] = set()  # The tensors that a state dict holds.
         self.values: dict[tuple[str, str], Slot] = {}  # By the owner's path and the step from it.
+        self.dropped_by_name: list[tuple[str, str]] = []  # Each owner's path and the name, so that the value can go.
         self.owners: dict[str, Any] = {}
         self.classes: dict[str, str] = {"": type(model).__name__ + _settings_text(model)}
         self._names = re.compile(f"{_PROCESS_NAMES.pattern}|{scope.names}")
@@ -91,6 +92,7 @@ class ModelContents:
             # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
             names = self._engine_names if checkpointed else self._names
             if isinstance(slot.key, str) and names.fullmatch(slot.key):
+                self.dropped_by_name.append((owner, slot.key))
                 return
             if not isinstance(value, torch.Tensor) and self._foreign(type(value)):
                 return

@@ -79,6 +79,22 @@ def beside_a_sent_view(layer, tensor):
     layer.sent, layer.scratch = both[: len(tensor)], both[len(tensor) :]
 
 
+def as_scratch_through_a_number(layer, tensor):
+    layer.scale_workspace = torch.full((2,), tensor[0].item())
+
+
+def as_scratch_through_a_list(layer, tensor):
+    layer.scratch = tensor.detach().tolist()
+
+
+def as_scratch_through_numpy(layer, tensor):
+    layer.scratch = tensor.detach().numpy() + 0
+
+
+def as_an_integer_named_as_scratch(layer, tensor):
+    layer.scratch_size = int(tensor[0])
+
+
 def attribute(convert, name="helper"):
     return lambda layer, tensor: setattr(layer, name, convert(tensor))
 
@@ -97,6 +113,10 @@ TRANSFERRED = {
 }
 REFUSED = {
     "a tensor named as scratch": (attribute(lambda t: t, "workspace"), lambda layer: layer.workspace[0]),
+    "scratch filled with a number": (as_scratch_through_a_number, lambda layer: layer.scale_workspace[0]),
+    "a list named as scratch": (as_scratch_through_a_list, lambda layer: layer.scratch[0]),
+    "an array named as scratch": (as_scratch_through_numpy, lambda layer: layer.scratch[0]),
+    "an integer named as scratch": (as_an_integer_named_as_scratch, lambda layer: layer.scratch_size),
     "a view beside one that is sent": (beside_a_sent_view, lambda layer: layer.scratch[0]),
     "a foreign object": (in_foreign_object, lambda layer: layer.helper.value[0]),
     "a generator": (in_generator, lambda layer: next(layer.helper)[0]),

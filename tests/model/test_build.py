@@ -103,6 +103,15 @@ def test_what_takes_only_a_placeholders_shape_and_the_padding_of_a_sent_tensor_p
     assert "padded" in weights.layout.names
 
 
+def test_zeroed_scratch_passes_beside_a_number_that_is_sent():
+    def process(model):
+        model.scale, model.workspace = model.weight.max().item(), torch.zeros(4)
+
+    build, weights = as_target(Model(), {}, process)
+    build.require_filled_by(weights)
+    assert "workspace" not in weights.layout.names and weights.scalars
+
+
 def in_a_thread(function):
     (thread := threading.Thread(target=function)).start()
     thread.join()

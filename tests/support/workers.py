@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import modelexpress as mx
@@ -17,7 +18,7 @@ IDENTITY = mx.SourceIdentity(model_name="org/model", revision="r1", dtype="float
 
 def random_weights(seed, megabytes=6, device="cpu"):
     """Large, small, odd-sized and empty tensors. Seed 0 gives zeros."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = np.random.default_rng(seed)
     sizes = {
         "large": megabytes << 19,
         "odd": (megabytes << 19) - 3,
@@ -25,7 +26,7 @@ def random_weights(seed, megabytes=6, device="cpu"):
         **{f"small{n}": n for n in range(1, 40)},
     }
     return {
-        name: torch.randint(0, 256 if seed else 1, (size,), dtype=torch.uint8, generator=generator).to(device)
+        name: torch.tensor(generator.integers(0, 256 if seed else 1, size, np.uint8), device=device)
         for name, size in sizes.items()
     }
 

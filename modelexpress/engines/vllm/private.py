@@ -4,6 +4,7 @@ from modelexpress.engines.patching import PrivateName
 
 _LOADERS = "vllm.model_executor.model_loader"
 _MODELS = "vllm.model_executor.models"
+_OFFLOADER = "vllm.model_executor.offloader"
 _LAYERWISE = f"{_LOADERS}.reload.layerwise"
 
 # We list the load formats when MX_STORAGE_FORMAT names none of them.
@@ -16,6 +17,10 @@ ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE
 FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
 # vLLM limits the time of a start only if it has several API servers.
 API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
+# Offloading has no hook. A rebuild resets what the offloader has counted, and a pull fills the memory that it holds.
+GET_OFFLOADER = PrivateName(_OFFLOADER, "get_offloader")
+OFFLOADED_LAYERS = PrivateName(f"{_OFFLOADER}.prefetch", "module_offloaders")
+UPDATE_OFFLOADED_LAYER = PrivateName(f"{_OFFLOADER}.prefetch", "sync_cpu_storage")
 # Discovery leaves these out: scratch space that serving limits size, and the machinery of loading and dispatch.
 NOT_WEIGHTS = (
     PrivateName("vllm.models.deepseek_v4.cpu.model", "_mtp_hidden_buffer"),

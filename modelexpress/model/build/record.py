@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,7 +25,7 @@ from modelexpress.model.build.outline import (
 from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
 from modelexpress.model.build.untouched import Untouched, digests
-from modelexpress.model.contents import ModelContents, Scope
+from modelexpress.model.contents import ModelContents, Scope, join
 from modelexpress.model.discover import collector_paused, from_contents
 from modelexpress.model.scalars import Baseline
 from modelexpress.model.weights import Weights
@@ -97,6 +98,7 @@ class PlaceholderBuild(Build):
         self._survivors: list[Survivor] = []
         self._hints = hints
         self._as_loaded: dict[str, int] | None = None
+        self._dropped_numbers: list[str] = []
         super().__init__(model, scope)
 
     def _examine(self, contents: ModelContents) -> None:
@@ -109,6 +111,12 @@ class PlaceholderBuild(Build):
     def _examine_loaded(self, contents: ModelContents) -> None:
         if self._as_loaded is None:
             self._as_loaded = digests(contents.tensors, self._left_out)
+            suspects = self.trace.attributes_set_from_numbers()
+            self._dropped_numbers = [
+                join(owner, f".{name}")
+                for owner, name in contents.dropped_by_name
+                if name in suspects and _has_data(getattr(contents.owners[owner], name, None))
+            ]
 
     def load_outline(self, device: torch.device) -> bool:
         """Returns False if the source sent none, in which case the engine's own placeholders will do."""
@@ -127,8 +135,9 @@ class PlaceholderBuild(Build):
         if self._survivors:
             raise WeightsError(f"{self._survivors[0].description} would keep a value made from placeholders")
         # A placeholder may also reach a tensor as a Python number, or by the branch that it makes the code take.
-        if changed := (self._as_loaded or {}).items() ^ self._as_constructed.items():
-            raise WeightsError(f"{min(changed)[0]} would keep a value made from placeholders")
+        changed = (self._as_loaded or {}).items() ^ self._as_constructed.items()
+        if names := [*(name for name, _ in changed), *self._dropped_numbers]:
+            raise WeightsError(f"{min(names)} would keep a value made from placeholders")
 
     def undo(self) -> "Leftovers":
         self._surroundings.undo({memory for survivor in self._survivors if (memory := survivor.memory()) is not None})
@@ -148,6 +157,11 @@ class Leftovers(list[Survivor]):
                     f"{survivor.description} holds a value made from placeholders, and outlived its model, so the "
                     "storage load may have used it. Start this model without modelexpress."
                 )
+
+
+def _has_data(value: object) -> bool:
+    """Real scratch space, such as a kernel's locks, starts as zeros."""
+    return bool(value.any()) if isinstance(value, torch.Tensor | np.ndarray) else isinstance(value, int | list | tuple)
 
 
 def _pack(value: object) -> str:

@@ -1,8 +1,10 @@
 """Follows placeholder values through every torch operation, to find any that a pull would leave in place."""
 
 import contextlib
+import dis
 import gc
 import sys
+import types
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from modelexpress.model.weights import Weights
 
 _TORCH_AND_WE = (str(Path(torch.__file__).parent), __file__)
+# These methods hand values to Python without an operation that a mode could see.
+_UNSEEN_EXITS = frozenset({"numpy", "tolist"})
 
 
 class Survivor(NamedTuple):
@@ -29,6 +33,7 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         # Memory that depends on placeholders, and the line of code that made it so.
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._read_numbers: set[types.CodeType] = set()  # Functions in which placeholders have left torch.
         self._eager = contextlib.ExitStack()
 
     def __enter__(self) -> "Trace":
@@ -66,7 +71,15 @@ class Trace(TorchDispatchMode):
                 if argument.alias_info and argument.alias_info.is_write and "workspace" not in argument.name
             ]
             self.mark([result, *written])
+            code = _caller().f_code
+            if name in ("item", "_local_scalar_dense") or _UNSEEN_EXITS.intersection(code.co_names):
+                self._read_numbers.add(code)
         return result
+
+    def attributes_set_from_numbers(self) -> set[str]:
+        """A Python number cannot be followed, so this is every attribute that a function sets if it has read one."""
+        steps = (step for code in self._read_numbers for step in dis.get_instructions(code))
+        return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
     def survivors(self, weights: Weights) -> list[Survivor]:
         """What is alive, depends on placeholders, and lies outside the memory that a pull fills."""
@@ -127,10 +140,15 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def _calling_line() -> str:
+def _caller() -> types.FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_TORCH_AND_WE):
         frame = frame.f_back
+    return frame
+
+
+def _calling_line() -> str:
+    frame = _caller()
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
 
 

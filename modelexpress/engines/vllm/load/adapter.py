@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.model_executor.offloader import get_offloader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
@@ -70,6 +69,7 @@ class VllmAdapter(Ranks):
                     _keep_head_apart(model, model_config)
 
             self._load_to_share(loader, load_placeholders)
+        self._update_offloader()
         self._weights = self.discover()
         cast(PlaceholderBuild, self._build).require_filled_by(self._weights)
         return self._weights
@@ -102,9 +102,11 @@ class VllmAdapter(Ranks):
                 self._model = self._load_with(loader)
         finally:
             del loader.load_weights
-        # The prefetching offloader holds the tensors from before post-processing, until it is told to look again.
-        for offloaded in getattr(get_offloader(), "module_offloaders", ()):
-            offloaded.sync_cpu_storage()
+
+    def _update_offloader(self) -> None:
+        """The prefetching offloader holds the tensors from before post-processing, until it is told to look again."""
+        for layer in getattr(private.GET_OFFLOADER.imported()(), private.OFFLOADED_LAYERS.name, ()):
+            private.UPDATE_OFFLOADED_LAYER.of(layer)()
 
     def _load_with(self, loader: Any) -> nn.Module:
         model: nn.Module = loader.load_model(
@@ -120,6 +122,7 @@ class VllmAdapter(Ranks):
 
     def discover_loaded(self) -> Weights:
         self._storage.require_revision(self._revision)
+        self._update_offloader()
         return self.discover()
 
     @property

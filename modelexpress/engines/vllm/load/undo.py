@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from transformers import PretrainedConfig
-from vllm.model_executor.offloader import get_offloader
 
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.facts import SCOPE
@@ -21,7 +20,7 @@ class BuildMarks:
         keep = {id(part): part for part in edited}
         self._attributes = [(part, copy.deepcopy(vars(part), dict(keep))) for part in edited]
         # The offloader counts what it has moved to the host, and would leave a second model on the GPU.
-        for part in filter(None, [config.quant_config, get_offloader()]):
+        for part in filter(None, [config.quant_config, private.GET_OFFLOADER.imported()()]):
             self._attributes.append((part, {name: _copy(value) for name, value in vars(part).items()}))
         # Rotary tables are cached for the process, so a draft may get its main model's. A failed pull must not spoil
         # those, and a rebuild must not get the ones that the pull has added.

@@ -30,6 +30,8 @@ _HAS_MODES = hasattr(reload, "start_reload")  # From 0.35.
 def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
     if moving := [name for name in MOVES_EXPERTS.split() if getattr(config.parallel_config, name)]:
         raise RefitError(f"{moving[0]} moves experts while serving, and a reload would fill their first slots")
+    if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
+        raise RefitError("vLLM's reload does not support offloaded weights. Start it without CPU offload.")
     if not _HAS_MODES and hasattr(model, "process_weights_after_loading"):
         raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use vLLM 0.35.")
     if device.type == "cpu" and config.model_config.quantization:

@@ -23,6 +23,9 @@ SAMPLE = {
     "BertModel": EQUAL_STATE,
     "TransformersForCausalLM": EQUAL_STATE,
     "GPTQ, dense": EQUAL_STATE,
+    "Block FP8, DeepSeek V3, DeepGEMM on Blackwell": EQUAL_STATE,
+    "NVFP4, experts, Marlin": EQUAL_STATE,
+    "LoRA enabled": EQUAL_OUTPUTS,
 }
 
 

@@ -1,6 +1,7 @@
 """The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
 
 import functools
+import operator
 import random
 import types
 
@@ -111,16 +112,23 @@ def test_a_buffer_is_filled_or_refused_or_keeps_its_values(checkpoint, trainers,
     assert replica.run(buffers) == [[[3], [0, 1, 2]]]
 
 
-def balance_experts(rank):
-    rank.config.parallel_config.enable_eplb = True  # A CPU config refuses it.
+def turn_on(rank, section, name, value):
+    """A CPU config refuses some of these."""
+    setattr(operator.attrgetter(section)(rank.config), name, value)
 
 
-def test_moving_experts_are_refused(checkpoint, trainers, start):
+def test_moving_experts_and_offloaded_weights_are_refused(checkpoint, trainers, start):
     replica = start(checkpoint("dense"), Loading, flags=FLAGS)
     replica.run(add_back_end)
-    replica.run(balance_experts)
     publish(trainers(1), 1, checkpoint("dense"))
-    assert "enable_eplb moves experts" in replica.run(failure_of_prefetch, 1)[0]
+    for section, name, cause in [
+        ("parallel_config", "enable_eplb", "enable_eplb moves experts"),
+        ("offload_config.uva", "cpu_offload_gb", "offloaded weights"),
+        ("offload_config.prefetch", "offload_group_size", "offloaded weights"),
+    ]:
+        replica.run(turn_on, section, name, 1)
+        assert cause in replica.run(failure_of_prefetch, 1)[0]
+        replica.run(turn_on, section, name, 0)
 
 
 class Writes(torch.nn.Module):
