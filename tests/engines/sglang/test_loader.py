@@ -18,7 +18,7 @@ from tests.support.workers import leave_nothing_out
 
 pytestmark = pytest.mark.sglang
 
-HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HUB_MODEL = "distilbert/distilgpt2"
 
 
 def parameter_bytes(rank):

@@ -16,8 +16,8 @@ SCOPE = Scope(
             r"candidate_block_buffer|pool_buffer|valid_counts|decode_requests|cache_lens",
             r"deepstack_input_embeds|per_layer_embeddings|per_layer_inputs|sparse_(bt|ctx)_buffer|hidden_states",
             r"topk_indices_buffer|positions|max_(num_\w+|capture_size|tokens\w*|model_len|batch\w*)",
-            # The machinery of loading and compiling.
-            r"weight_loader|load_weights|secondary_weights|_?compiled\w*",
+            # The machinery of loading, compiling and decode context parallelism.
+            r"weight_loader|load_weights|secondary_weights|_?compiled\w*|dcp_manager",
             *(entry.name for entry in private.NOT_WEIGHTS),
         ]
     ),

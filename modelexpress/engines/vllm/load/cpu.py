@@ -37,14 +37,19 @@ class HeldPacking:
 
             def pack() -> None:
                 if layer.cpu_linear is nn.functional.linear:
-                    self._unpackers[layer] = functools.partial(unpack_linear, layer, layer.weight, remove_weight)
+                    bias = None if getattr(layer, "bias", None) is None else layer.bias.data
+                    self._unpackers[layer] = functools.partial(unpack_linear, layer, layer.weight, bias, remove_weight)
                     dispatch(layer, remove_weight)
 
             self._held.append(pack)
 
-        def unpack_linear(layer: Any, weight: nn.Parameter, remove_weight: bool) -> None:
+        def unpack_linear(layer: Any, weight: nn.Parameter, bias: torch.Tensor | None, remove_weight: bool) -> None:
             layer.weight = weight
             hold_linear(layer, remove_weight)
+            if bias is not None and bias.dtype != layer.bias.dtype:
+                # The kernel for AMX has made a copy in float32, which must keep its address as all tensors do.
+                packed, layer.bias.data = layer.bias.data, bias
+                self._held.append(lambda: setattr(layer.bias, "data", packed.copy_(layer.bias.data)))
 
         def hold_int8(weight: torch.Tensor, *rest: Any) -> Any:
             handler = ops.CPUDNNLGEMMHandler()

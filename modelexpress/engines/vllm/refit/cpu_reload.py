@@ -15,11 +15,13 @@ from modelexpress.errors import RefitError
 from modelexpress.model.contents import ModelContents
 
 
-def refuse_int8(model: nn.Module) -> None:
-    """That kernel would point at scales that the reload has freed."""
+def refuse_unreloadable_kernels(model: nn.Module) -> None:
+    """The int8 kernel would point at scales that the reload has freed, and MLA on AMX frees a weight that it needs."""
     for path, kind in ModelContents(model, SCOPE).classes.items():
-        if kind == "CPUDNNLGEMMHandler" and path.endswith("dnnl_handler"):
+        if kind == "CPUInt8ScaledMMLinearKernel":
             raise RefitError(f"vLLM cannot reload its CPU kernel for int8, at {path}. Serve this run in 16 bits.")
+        if kind == "AMXMLAImpl":
+            raise RefitError(f"vLLM cannot reload its AMX kernel for MLA, at {path}. Use --attention-backend CPU_MLA.")
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from modelexpress.engines.patching import replaced
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.fields import MOVES_EXPERTS
-from modelexpress.engines.vllm.refit.cpu_reload import refuse_int8, repacking
+from modelexpress.engines.vllm.refit.cpu_reload import refuse_unreloadable_kernels, repacking
 from modelexpress.engines.vllm.refit.planning import Plan
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import written
@@ -34,8 +34,8 @@ def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> 
         raise RefitError("vLLM's reload does not support offloaded weights. Start it without CPU offload.")
     if not _HAS_MODES and hasattr(model, "process_weights_after_loading"):
         raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use vLLM 0.35.")
-    if device.type == "cpu" and config.model_config.quantization:
-        refuse_int8(model)
+    if device.type == "cpu":
+        refuse_unreloadable_kernels(model)
 
 
 def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors, plan: Plan) -> None:

@@ -129,7 +129,7 @@ def test_another_mount_point_and_a_weightless_copy_have_the_same_id(id_of, check
 def test_a_hub_id_its_branch_its_commit_and_its_snapshot_are_one_model(identity_of):
     from huggingface_hub import snapshot_download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = "distilbert/distilgpt2"
     snapshot = snapshot_download(name, allow_patterns=["*.json"])
     commit = snapshot.rpartition("/")[2]
     identity = identity_of(name)

@@ -45,7 +45,7 @@ def test_storage_then_a_weightless_peer_through_the_alias(load, checkpoint, regi
 
 
 def test_a_hub_target_downloads_no_weight_file(load, registry, tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = "distilbert/distilgpt2"
     load(name)
     target = load(name, flags=["--download-dir", str(tmp_path)])
     assert "origin=peer" in target.log()[0] and not list(tmp_path.rglob("*.safetensors"))

@@ -65,7 +65,8 @@ ONLINE_FP8 = {"quantization": "fp8", "before": supply_fp8_kernel}
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "mla", "gpt-oss"]),
+        *(pytest.param(kind, {}, id=kind) for kind in ["tied", "gpt-oss"]),
+        pytest.param("mla", {"attention_backend": "CPU_MLA"}, id="mla"),
         pytest.param("fp8", {"before": supply_fp8_kernel}, id="fp8"),
         pytest.param("dense", ONLINE_FP8, id="online-fp8"),
     ],
@@ -199,6 +200,13 @@ def test_a_version_that_lacks_a_tensor_is_refused(checkpoint, trainers, start):
     with pytest.raises(mx.RefitError, match="other tensors than the last"):
         group[0].wait()
     assert re.search("unchanged: .* does not fill [^ ]*w2_weight", replica.run(failure_of_update, 3)[0])
+
+
+def test_mla_is_refused_where_vllm_chooses_its_amx_kernel(checkpoint, trainers, start):
+    replica = start(checkpoint("mla"), **REFIT)
+    publish(trainers(1), 1, checkpoint("mla", 2))
+    (failure,) = replica.run(failure_of_prefetch, 1)
+    assert ("--attention-backend CPU_MLA" in (failure or "")) == torch.cpu._is_amx_tile_supported()
 
 
 def test_int8_is_refused_on_the_cpu(checkpoint, trainers, start):
