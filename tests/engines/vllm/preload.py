@@ -11,10 +11,13 @@ if not HAS_KERNELS:
     # The official wheel builds CPU configs only if it believes that triton-cpu is installed. Nothing here runs it.
     from unittest import mock
 
+    import torch
     from vllm.platforms.cpu import CpuPlatform
 
     believing = mock.patch.object(vllm.triton_utils, "HAS_TRITON", True)
     CpuPlatform.check_and_update_config = staticmethod(believing(CpuPlatform.check_and_update_config))
+    # On a host with AMX it would pack weights, with a kernel that it does not have.
+    torch.cpu._is_amx_tile_supported = lambda: False
 
 import vllm.entrypoints.llm  # noqa: E402
 import vllm.model_executor.models.deepseek_v2  # noqa: E402

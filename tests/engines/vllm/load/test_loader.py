@@ -46,8 +46,9 @@ def test_storage_then_a_weightless_peer_through_the_alias(load, checkpoint, regi
 
 def test_a_hub_target_downloads_no_weight_file(load, registry, tmp_path):
     name = "distilbert/distilgpt2"
-    load(name)
-    target = load(name, flags=["--download-dir", str(tmp_path)])
+    flags = ["--hf-overrides", '{"activation_function": "relu"}']  # vLLM's own wheel has no CPU kernel for its GELU.
+    load(name, flags=flags)
+    target = load(name, flags=[*flags, "--download-dir", str(tmp_path)])
     assert "origin=peer" in target.log()[0] and not list(tmp_path.rglob("*.safetensors"))
 
 

@@ -41,6 +41,7 @@ LAUNCHES = {
 @pytest.fixture
 def run_on(stack, tmp_path):
     environment = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "1", "RAY_DEDUP_LOGS": "0"}
+    environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     environment["PYTHONPATH"] = f"{ROOT}:{ROOT / '.build/ray'}"
     del environment["VLLM_CPU_KVCACHE_SPACE"], environment["UCX_NET_DEVICES"]
@@ -59,7 +60,8 @@ def run_on(stack, tmp_path):
 
 
 def answers(namespace):
-    body = json.dumps({"model": "moe", "prompt": PROMPTS[1], "temperature": 0, "max_tokens": 6, "logprobs": 5})
+    options = {"temperature": 0, "max_tokens": 6, "logprobs": 5, "return_tokens_as_token_ids": True}
+    body = json.dumps({"model": "moe", "prompt": PROMPTS[1], **options})
     ask = ["curl", "-sS", "--noproxy", "*", "127.0.0.1:8000/v1/completions", "-H", "Content-Type: application/json"]
     answer = subprocess.run(["ip", "netns", "exec", namespace, *ask, "-d", body], capture_output=True, timeout=120)
     return json.loads(answer.stdout)["choices"][0]["logprobs"]["token_logprobs"]
