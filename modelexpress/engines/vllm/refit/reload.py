@@ -24,7 +24,7 @@ from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import written
 from modelexpress.refit.receiver.receiver import Tensors
 
-_HAS_MODES = hasattr(reload, "start_reload")  # From 0.35.
+_HAS_MODES = hasattr(reload, "start_reload")  # From 0.34.
 
 
 def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
@@ -33,7 +33,7 @@ def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> 
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
         raise RefitError("vLLM's reload does not support offloaded weights. Start it without CPU offload.")
     if not _HAS_MODES and hasattr(model, "process_weights_after_loading"):
-        raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use vLLM 0.35.")
+        raise RefitError(f"this vLLM's reload does not redo what {type(model).__name__} derives. Use 0.34 or later.")
     if device.type == "cpu":
         refuse_unreloadable_kernels(model)
 

@@ -34,9 +34,9 @@ def is_incomplete(rank):
     return bool(rank.worker._incomplete_weight_updates)
 
 
-@pytest.mark.parametrize(("mode", "storage"), [("layerwise", "auto"), ("auto", "dummy")])
+@pytest.mark.parametrize(("mode", "storage"), [("layerwise", "auto"), ("default", "dummy")])
 def test_an_update_a_failed_one_and_a_new_replica(mode, storage, checkpoint, trainers, start):
-    environment = {"VLLM_RELOAD_MODE": mode, "MX_STALL_TIMEOUT": "2"}
+    environment = {"MX_STALL_TIMEOUT": "2"} | ({} if mode == "default" else {"VLLM_RELOAD_MODE": mode})
     plain = start(checkpoint("dense", 2), Loading, wait=False, load_format="auto")
     replica = start(checkpoint("dense"), Loading, flags=FLAGS, env={**environment, "MX_STORAGE_FORMAT": storage})
     replica.run(add_back_end)
