@@ -5,6 +5,8 @@ import contextlib
 import gc
 import os
 import resource
+import subprocess
+import sys
 import time
 from statistics import median
 
@@ -96,12 +98,15 @@ def cpu_seconds(pid):
     return sum(map(int, stat_fields(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def under_load(store, count, arrival, seconds):
-    """The median lookup, the workers ever stale, the failed heartbeats, and the registry's share of a core."""
+def under_load(store, count, arrival, seconds, timeout=TIMEOUT, crowded=False):
+    """The median lookup, the workers ever stale, the failed heartbeats, and the registry's share of a core.
+
+    If `crowded`, a busy loop takes half of the registry's core.
+    """
     with contextlib.ExitStack() as stack:
         if store == "Valkey":
             stack.callback((valkey := Valkey()).kill)
-        env = {"MX_HEARTBEAT_TIMEOUT_SECS": str(TIMEOUT)}
+        env = {"MX_HEARTBEAT_TIMEOUT_SECS": str(timeout)}
         stack.callback(
             (registry := RegistryProcess(store=store == "Valkey" and valkey.url, env=env, command=MODELEXPRESS)).kill
         )
@@ -110,6 +115,9 @@ def under_load(store, count, arrival, seconds):
         cores = sorted(os.sched_getaffinity(0))
         pin(registry.process.pid, cores[:1])
         pin(workers.process.pid, cores[1:] or cores)
+        if crowded:
+            stack.callback((neighbour := subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+            pin(neighbour.pid, cores[:1])
         workers.begin("run", arrival + INTERVAL + seconds)
         time.sleep(arrival + INTERVAL)
         settings = mx.Settings(server_address=registry.address)
@@ -160,6 +168,10 @@ def run():
         )
         beside = f"{many * 1000:.1f} ms and {few * 1000:.1f} ms"
         yield at_most(f"A lookup among 10,000 against 100, store in {store}, time", many / few, 2, beside)
+    default = mx.Settings.model_fields["heartbeat_timeout_secs"].default
+    lookup, expired, failed, _ = under_load("memory", 10_000, ARRIVAL, 1.5 * default, default, crowded=True)
+    beside = f"{failed} failed heartbeats, and {lookup * 1000:.0f} ms for a lookup"
+    yield at_most("10,000 workers on a registry with half a core: false expiries", expired, 0, beside)
     large, small = bytes_per_heartbeat(100_000), bytes_per_heartbeat(10)
     yield at_most(
         "Bytes per heartbeat, 100,000 tensors against 10", large / small, 1.05, f"{large:.0f} and {small:.0f}"

@@ -15,6 +15,7 @@ from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import ModelExpressError, RegistryError
 from modelexpress.registry import labels
 from modelexpress.registry.client.connection import Connection
+from modelexpress.swarm.timing import HEARTBEAT_PATIENCE
 from modelexpress.version import VERSION
 from modelexpress.wire.swarm_pb2 import AttendRequest, RecordName, SyncRequest
 
@@ -22,8 +23,6 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
 _FAREWELL_SECONDS = 0.5
-# Nobody waits for a later heartbeat, and giving up on a registry that is only busy would add to its work.
-_PATIENCE_SECONDS = 10
 _LONGEST_DELAY = 30
 # A proxy may break every open call at once, and must not make us spin.
 _LEAST_SECONDS_BETWEEN = 0.25
@@ -112,7 +111,7 @@ class Heartbeat:
 
     def _announce(self, listing: _Listing) -> None:
         registry, (record, member) = self._registry, listing.records()
-        patience = _PATIENCE_SECONDS if listing.tried.is_set() else registry.timeout
+        patience = HEARTBEAT_PATIENCE if listing.tried.is_set() else registry.timeout
         member.heartbeat = listing.presence_call is not None and not _has_broken(listing.presence_call)
         # First, so that whoever finds the record can also be assigned to us.
         answer = registry.call_swarm("Sync", member, patience)

@@ -1,5 +1,8 @@
 """How often a worker talks. Short pulls need quick news; long ones do not."""
 
+# Nobody waits for a later heartbeat, and giving up on a registry that is only busy would add to its work.
+HEARTBEAT_PATIENCE = 10
+
 
 def sync_delay(elapsed: float) -> float:
     """Until a target's next call to the registry."""
@@ -16,10 +19,11 @@ def progress_delay(elapsed: float) -> float:
     return min(max(elapsed / 150, 0.001), 0.05)
 
 
-def heartbeat_delay(records: int) -> float:
+def heartbeat_delay(records: int, *, is_behind: bool = False) -> float:
     """The least time between a source's heartbeats. A thousand a second leave a registry's core time for the rest.
-    The cap keeps the time in which sources return to an emptied store under 15 s."""
-    return min(records / 1000, 10)
+    The cap keeps the time in which sources return to an emptied store under 15 s.
+    A registry with less than a core falls behind, and then asks for a third as many."""
+    return min(records / 1000, 10) * (3 if is_behind else 1)
 
 
 def report_delay(loads: int) -> float:

@@ -13,6 +13,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import modelexpress as mx
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import RegistryError
+from modelexpress.p2p_pb2_grpc import P2pServiceStub
+from modelexpress.swarm.timing import HEARTBEAT_PATIENCE
+from modelexpress.wire.swarm_pb2 import SyncRequest
+from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 from tests.support.processes import MODELEXPRESS, ROOT, run_command, wait_until
 
 UPSTREAM = ROOT / ".build/upstream"
@@ -34,6 +38,22 @@ def test_one_script_works_alike_with_upstreams_client_and_ours(start_registry):
     assert our_schema == {name: their_schema[name] for name in our_schema}
     expected = {"id": "5a5f555570065064", "ready at first": 0, "beats": [True, False], "ready": [3], "all": 1}
     assert theirs == ours == {**expected, "missing": False, "intact": True}
+
+
+def test_a_heartbeat_that_has_queued_makes_the_registry_ask_for_fewer(registry):
+    record = pb.PublishMetadataRequest(identity={"model_name": "m"}, worker={"worker_rank": 0}, worker_id="w")
+    with grpc.insecure_channel(registry.address) as channel:
+        source_id = P2pServiceStub(channel).PublishMetadata(record).mx_source_id
+        beat = SyncRequest(mx_source_id=source_id, worker_id="w", state="COMPLETE", heartbeat=True)
+
+        def delay(seconds_left):
+            return SwarmServiceStub(channel).Sync(beat, timeout=seconds_left).heartbeat_delay
+
+        wait_until(lambda: delay(60) > 0)
+        usual = delay(60)
+        delay(HEARTBEAT_PATIENCE / 2)
+        wait_until(lambda: delay(60) != usual)
+        assert delay(60) == pytest.approx(3 * usual)
 
 
 def test_health_and_reflection_need_no_token_and_the_rest_does(start_registry, monkeypatch):

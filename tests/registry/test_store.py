@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import types
 
 import pytest
 
@@ -50,7 +51,7 @@ class Calls:
             else (swarm_pb2, SwarmService(store, self._recovery))
         )
         request = swarm_pb2.LoadStatus if method == "ReportLoad" else getattr(messages, f"{method}Request")
-        return getattr(service, method)(request(**fields), None)
+        return getattr(service, method)(request(**fields), types.SimpleNamespace(time_remaining=lambda: None))
 
     def __call__(self, method, **fields):
         return self.run(self.begin(method, **fields))

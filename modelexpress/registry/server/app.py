@@ -102,7 +102,8 @@ class _Keeper:
                 await self._store.forget_swarms()
             await self._store.check()
             metrics.RECORDS.set(records := await self._store.count())
-            self.swarm.heartbeat_delay = min(heartbeat_delay(records), self._heartbeat_timeout / 3)
+            delay = heartbeat_delay(records, is_behind=self.swarm.is_behind)
+            self.swarm.heartbeat_delay = min(delay, self._heartbeat_timeout / 3)
             self.swarm.report_delay = report_delay(await self._store.count_loads())
             if not self._was_up:
                 log.info("the store is back")

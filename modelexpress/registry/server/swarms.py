@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from modelexpress import limits, p2p_pb2
 from modelexpress.errors import LimitError, StoreError
@@ -12,12 +15,15 @@ from modelexpress.registry.server import metrics
 from modelexpress.registry.stores.contract import Beat, Index, Store, record_key
 from modelexpress.swarm.members import Member
 from modelexpress.swarm.recovery import Recovery
+from modelexpress.swarm.timing import HEARTBEAT_PATIENCE
 from modelexpress.wire import swarm_pb2 as pb
 
 _LONGEST_KEEP_SECONDS = 3600
 # A live source whose connection broke has this long to publish again.
 _RETURN_SECONDS = 1
 _RECORDS_AT_ONCE = 200
+# A heartbeat that has queued for this long shows that the registry is behind, and it counts as such for a while.
+_LATE_SECONDS, _BEHIND_SECONDS = 2, 600
 
 
 class SwarmService:
@@ -26,8 +32,13 @@ class SwarmService:
         self.heartbeat_delay, self.report_delay = 0.0, 1.0
         self.stopping = asyncio.Event()
         self._departures: set[asyncio.Task[None]] = set()
+        self._behind_until = -math.inf
 
-    async def Sync(self, request: pb.SyncRequest, context: object) -> pb.SyncResponse:
+    @property
+    def is_behind(self) -> bool:
+        return time.monotonic() < self._behind_until
+
+    async def Sync(self, request: pb.SyncRequest, context: Any) -> pb.SyncResponse:
         _check(request)
         store, response = self._store, pb.SyncResponse()
         swarm = _swarm(request.mx_source_id, request.rank, request.manifest_id)
@@ -57,6 +68,9 @@ class SwarmService:
                 response.upstreams.add(worker_id=upstream.worker_id, endpoint=upstream.endpoint)
                 member = replace(member, upstreams=member.upstreams | {upstream.worker_id})
         if request.heartbeat:
+            # gRPC's queue is hidden from us, but it has used up part of the call's deadline.
+            if (left := context.time_remaining()) is not None and left < HEARTBEAT_PATIENCE - _LATE_SECONDS:
+                self._behind_until = time.monotonic() + _BEHIND_SECONDS
             key = record_key(request.mx_source_id, request.rank, request.worker_id)
             beat = store.beat(key, Beat(p2p_pb2.SOURCE_STATUS_READY, int(now * 1000)))
             # Together, so that they share a round trip to the store.
