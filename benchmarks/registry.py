@@ -33,7 +33,7 @@ from tests.support.workers import IDENTITY
 RANKS = 8
 INTERVAL = mx.Settings.model_fields["heartbeat_interval_secs"].default
 ARRIVAL = 25  # Seconds over which the workers start.
-TIMEOUT = 30  # A third of the default, so that a false expiry would show within the run.
+WATCH = 1.5 * mx.Settings.model_fields["heartbeat_timeout_secs"].default  # Long enough for a false expiry to show.
 
 
 def prepare_for_many_connections():
@@ -98,7 +98,7 @@ def cpu_seconds(pid):
     return sum(map(int, stat_fields(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def under_load(store, count, arrival, seconds, timeout=TIMEOUT, crowded=False):
+def under_load(store, count, arrival, seconds, crowded=False):
     """The median lookup, the workers ever stale, the failed heartbeats, and the registry's share of a core.
 
     If `crowded`, a busy loop takes half of the registry's core.
@@ -106,10 +106,7 @@ def under_load(store, count, arrival, seconds, timeout=TIMEOUT, crowded=False):
     with contextlib.ExitStack() as stack:
         if store == "Valkey":
             stack.callback((valkey := Valkey()).kill)
-        env = {"MX_HEARTBEAT_TIMEOUT_SECS": str(timeout)}
-        stack.callback(
-            (registry := RegistryProcess(store=store == "Valkey" and valkey.url, env=env, command=MODELEXPRESS)).kill
-        )
+        stack.callback((registry := RegistryProcess(store=store == "Valkey" and valkey.url, command=MODELEXPRESS)).kill)
         stack.callback((workers := Remote(Workers, registry.address, count, arrival)).kill)
         workers.finish()
         cores = sorted(os.sched_getaffinity(0))
@@ -158,7 +155,7 @@ def bytes_per_heartbeat(tensors):
 def run():
     for store in ("memory", "Valkey"):
         few, *_ = under_load(store, 100, INTERVAL, 10)
-        many, expired, failed, share = under_load(store, 10_000, ARRIVAL, 2 * TIMEOUT)
+        many, expired, failed, share = under_load(store, 10_000, ARRIVAL, WATCH)
         beside = f"{100 * share:.0f}% of a core"
         yield at_most(
             f"10,000 workers on one registry, store in {store}: false expiries and failed heartbeats",
@@ -168,8 +165,7 @@ def run():
         )
         beside = f"{many * 1000:.1f} ms and {few * 1000:.1f} ms"
         yield at_most(f"A lookup among 10,000 against 100, store in {store}, time", many / few, 2, beside)
-    default = mx.Settings.model_fields["heartbeat_timeout_secs"].default
-    lookup, expired, failed, _ = under_load("memory", 10_000, ARRIVAL, 1.5 * default, default, crowded=True)
+    lookup, expired, failed, _ = under_load("memory", 10_000, ARRIVAL, WATCH, crowded=True)
     beside = f"{failed} failed heartbeats, and {lookup * 1000:.0f} ms for a lookup"
     yield at_most("10,000 workers on a registry with half a core: false expiries", expired, 0, beside)
     large, small = bytes_per_heartbeat(100_000), bytes_per_heartbeat(10)
