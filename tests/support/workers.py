@@ -25,9 +25,10 @@ def random_weights(seed, megabytes=6, device="cpu"):
         "empty": 0,
         **{f"small{n}": n for n in range(1, 40)},
     }
+    arrays = {name: generator.integers(0, 256 if seed else 1, size, np.uint8) for name, size in sizes.items()}
     return {
-        name: torch.tensor(generator.integers(0, 256 if seed else 1, size, np.uint8), device=device)
-        for name, size in sizes.items()
+        name: torch.empty(len(array), dtype=torch.uint8, device=device).copy_(torch.from_numpy(array))
+        for name, array in arrays.items()
     }
 
 
