@@ -1,5 +1,6 @@
 """Nothing is written or served after a close, and a source outlives the memory that it shares."""
 
+import ctypes
 import functools
 import gc
 import logging
@@ -84,13 +85,23 @@ def give_other_data(worker):
     worker.weights["large"].data = torch.empty(0, dtype=torch.uint8)
 
 
+def unmap(worker):
+    """The last page is then kept unreadable, since a new thread's stack could take it before the source looks."""
+    large, libc = worker.weights["large"], ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    page = large.data_ptr() + large.nbytes - mmap.PAGESIZE
+    worker.mapping.close()
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    assert libc.mmap(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0, flags, -1, ctypes.c_long(0)) == page
+
+
 LOSSES = {
     "freed": lambda worker: worker.weights["large"].untyped_storage().resize_(0),
     "freed from C++": lambda worker: torch._C.StorageBase.resize_(worker.weights["large"].untyped_storage(), 0),
     "grown": lambda worker: worker.weights["large"].resize_(200 << 20),
     "moved to shared memory": lambda worker: worker.weights["large"].share_memory_(),
     "given other data": give_other_data,
-    "unmapped": lambda worker: worker.mapping.close(),
+    "unmapped": unmap,
     "cut short": lambda worker: os.truncate(worker.path, 0),
 }
 
