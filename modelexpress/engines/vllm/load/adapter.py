@@ -135,7 +135,8 @@ class VllmAdapter(Ranks):
         build = self._examined
         facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
         if is_draft(self._config, self._model_config):
-            # The runner decides which of the main model's tensors take the place of the draft's own. 0.35 has only V2.
+            # The runner decides which of the main model's tensors take the place of the draft's own.
+            # From 0.34 there is only V2, and no such field. The identity keeps releases apart.
             facts["the model runner"] = "V2" if getattr(self._config, "use_v2_model_runner", True) else "V1"
         weights = build.discover(facts, whole=whole)
         refuse_opaque(weights)
