@@ -1,11 +1,13 @@
 """The checkpoint that a storage load would read. Each engine extends this with its own loaders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from modelexpress.errors import LoadError
 from modelexpress.identity.checkpoint.revision import has_only_a_seal, revision_of
+from modelexpress.load.family.files import Files
+from modelexpress.parts.slices import Form
 
 
 @dataclass
@@ -38,6 +40,12 @@ class Checkpoint:
                 revision = revision_of(location, commit=commit_of(location, source.revision), hub_cache=self.hub_cache)
                 facts[f"the checkpoint for {source.prefix or location}"] = revision
         return facts
+
+    def open_files(self, forms: Mapping[str, Form]) -> Files:
+        """For reading only these tensors. Other formats may choose other files, or convert what they read."""
+        if self.format not in ("auto", "safetensors", "fastsafetensors", "instanttensor"):
+            raise LoadError(f"the {self.format} loader cannot read only what other layouts lack", kind="layout")
+        return Files(self.location, self.commit, self.hub_cache, forms)
 
     def has_weight_files(self) -> bool:
         return not has_only_a_seal(self.location)

@@ -39,7 +39,8 @@ def without_own_copies(draft: SharedModel, main: SharedModel) -> Shard | None:
         return None
     shard = draft.share.shard
     # New digests would pass off a change as the state in which the draft was loaded.
-    if changed := draft.weights.changed_since(shard.manifest):
+    if changed := shard.changed():
         raise WeightsError(f"{changed} changed after it was loaded")
     manifest = dataclasses.replace(weights.take_manifest(), scalars=shard.manifest.scalars)
-    return dataclasses.replace(shard, weights=weights, manifest=manifest, worker_id=new_name())
+    parts = shard.parts.with_bytes_of(weights, manifest) if shard.parts else None
+    return dataclasses.replace(shard, weights=weights, manifest=manifest, worker_id=new_name(), parts=parts)

@@ -46,6 +46,21 @@ def install(owner: type, hooks: Hooks) -> None:
         setattr(owner, name, wrapped(getattr(owner, name), before, after))
 
 
+def surround(owner: object, name: str, context: Callable[[Arguments], contextlib.AbstractContextManager[None]]) -> None:
+    """Every later call of the owner's function runs inside the context."""
+    function = getattr(owner, name)
+    if not hasattr(function, _WRAPPED):
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with context(signature.bind(*args, **kwargs).arguments):
+                return function(*args, **kwargs)
+
+        setattr(wrapper, _WRAPPED, True)
+        setattr(owner, name, wrapper)
+
+
 def wrapped(method: Any, before: Hook | None, after: Hook | None) -> Any:
     """A method that is already wrapped stays as it is, so hooks may be installed any number of times."""
     if hasattr(method, _WRAPPED):

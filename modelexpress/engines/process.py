@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -15,12 +15,17 @@ from modelexpress.engines.models import reclaim
 from modelexpress.engines.patching import Arguments, Hook, wrapped
 from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.model.device.accelerator import device_in_use
+from modelexpress.parts.division import ExpertLayer
 from modelexpress.refit.names import Publication
 from modelexpress.serve.share import Share
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
+from modelexpress.wire import peer_pb2
 
 log = logging.getLogger(__name__)
+
+ExpertLayers = Callable[[nn.Module], Sequence[ExpertLayer]]
+Gather = Callable[[bytes], list[bytes]]
 
 
 class EngineProcess:
@@ -32,6 +37,7 @@ class EngineProcess:
         self.generation_block = contextlib.ExitStack()  # Closing it lets a model generate again after a failed refit.
         self._workers: dict[Settings, Worker] = {}
         self._shares: dict[Share, SharedModel] = {}
+        self._expert_layers: dict[tuple[int, int], str] = {}  # By the model, and the address of a tensor of experts.
         self._asleep = False
 
     def worker(self, settings: Settings | None = None) -> Worker:
@@ -101,6 +107,25 @@ class EngineProcess:
     def withdraw(self) -> None:
         for share in self._shares:
             share.withdraw()
+
+    @contextlib.contextmanager
+    def moving(self, rows: Sequence[torch.Tensor], experts: Sequence[int]) -> Iterator[None]:
+        """The body puts these logical experts in the slots of the layer that has these tensors."""
+        with contextlib.ExitStack() as stack:
+            for share, shared in self._shares.items():
+                if layer := self._expert_layers.get((id(shared.model), rows[0].data_ptr())):
+                    stack.enter_context(share.moving(layer, experts))
+            yield
+
+    def follow_experts(self, model: nn.Module, share: Share | None, layers: ExpertLayers, gather: Gather) -> None:
+        """Every rank of a replica whose experts can move must call this, even one that shares nothing."""
+        parts = share.shard.parts if share else None
+        ours = parts.to_wire(peer_pb2.PartsRequest()).parts if parts else ()
+        for listed in gather(peer_pb2.Parts(parts=[p for p in ours if p.HasField("expert")]).SerializeToString()):
+            if parts:
+                parts.learn(peer_pb2.Parts.FromString(listed).parts)
+        for layer in layers(model) if share else ():
+            self._expert_layers |= {(id(model), rows.data_ptr()): layer.path for rows in layer.movable}
 
     def sleep(self) -> None:
         self._asleep = True

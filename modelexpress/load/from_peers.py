@@ -4,9 +4,12 @@ Loaders contain collectives, so the ranks of a replica vote after each step and 
 """
 
 import contextlib
+import dataclasses
 import functools
 
-from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, OutageError
+from modelexpress.errors import LoadError, ModelExpressError, NoSourceError, OutageError, SourceError
+from modelexpress.identity.family import family_of
+from modelexpress.load.family.steps import FromFamily
 from modelexpress.load.outcomes import NeedsStorage, Pulled, Wanted
 from modelexpress.load.status import Status
 from modelexpress.load.storage_claim import StorageClaim, owner_name
@@ -18,10 +21,13 @@ from modelexpress.pull.loop import Pull
 from modelexpress.pull.peer_client import Source
 from modelexpress.pull.progress import Receipts
 from modelexpress.registry.client.catalog import near_miss
+from modelexpress.serve.parts import of_same_bytes
 from modelexpress.serve.share import Shard, new_name
 from modelexpress.swarm.waiter import Next
 from modelexpress.text import plain
+from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.nixl.reach import host_label
+from modelexpress.wire import peer_pb2
 from modelexpress.wire.swarm_pb2 import ClaimRequest
 
 # A fleet whose members cannot reach each other must not read storage one replica after another.
@@ -58,6 +64,10 @@ class _Attempt:
         )
         self._claim = StorageClaim(worker, request, target.is_leader, status)
         status.begin(wanted, name, request.owner)
+        self._wanted = wanted = dataclasses.replace(wanted, replica=request.owner.partition("@")[0])
+        family = family_of(wanted.identity)
+        self._family = FromFamily(target, target.family, wanted, family, status) if target.family and family else None
+        self._family_failure: LoadError | None = None
         self._weights: Weights | None = None
         self._receipts: Receipts = {}
         self._pulled: Pulled | None = None  # This rank may finish while another still needs a new source.
@@ -75,6 +85,8 @@ class _Attempt:
             claim = self._claim if self._claim.is_ours else None
             if claim:
                 claim.start_renewing()
+            if self._family_failure:
+                reason, kind = f"{reason}; {self._family_failure}", "family" if kind == "no_source" else kind
             if kind == "no_source" and (miss := self._near_miss()):
                 reason, kind = f"{reason}; {miss}", "near_miss"
             self._free_the_model()
@@ -97,23 +109,47 @@ class _Attempt:
                 sources = self._agree.on(functools.partial(self._build_and_compare_layouts, sources))
                 has_pulled = True
                 pulled = self._agree.on(functools.partial(self._pull, sources))
-                self._agree.on(functools.partial(self._adopt, pulled))
+                self._agree.on(functools.partial(pulled.adopt, self._target))
                 return pulled
             except NoSourceError as error:
                 reason, kind = str(error), error.kind
-            if has_pulled and not self._any_rank(len(self._receipts) > had):
+            if has_pulled and not self._agree.any_rank(len(self._receipts) > had):
                 vain_pulls += 1
             # If we hold the claim, we have searched again since winning it and found nothing.
-            if self._claim.is_ours or vain_pulls == _MOST_VAIN_PULLS:
+            is_last_try = self._claim.is_ours or vain_pulls == _MOST_VAIN_PULLS
+            if from_family := self._from_other_layouts(is_last_try):
+                return from_family
+            if is_last_try:
                 raise _no_peers(reason, kind, gave_up)
             step, gave_up = self._wait_for_a_source_or_the_claim(reason)
             is_retry = may_retry and step in (Next.OURS, Next.ALONE)
             may_retry &= not is_retry
             if step in (Next.ALONE, Next.OVERDUE) and not is_retry:
+                if from_family := self._from_other_layouts(is_last_try=True):
+                    return from_family
                 raise _no_peers(reason, kind, gave_up)
 
-    def _any_rank(self, holds: bool) -> bool:
-        return bool(self._target.vote(Ballot(Verdict.GO, "yes" if holds else "")).text)
+    def _from_other_layouts(self, is_last_try: bool) -> Pulled | None:
+        """Resharding cannot be relayed, so it waits for the claim as a storage load does, and the others copy it."""
+        family, failure = self._family, self._family_failure
+        if not family or (failure and not isinstance(failure, NoSourceError)):
+            return None
+        try:
+            if not self._agree.any_rank(self._agree.on(family.is_listed)):
+                return None
+            self._free_the_model()
+            self._receipts.clear()
+            try:
+                pulled = family.pull(may_reshard=is_last_try)
+            except NoSourceError:
+                if not is_last_try and self._agree.any_rank(not self._claim.may_be_taken) and family.needs_no_storage():
+                    self._claim.allow_taking()
+                raise
+        except LoadError as error:
+            self._family_failure = error.with_traceback(None)
+            return None
+        pulled.claim = self._claim if self._claim.is_ours else None
+        return pulled
 
     def _find(self, is_retry: bool) -> list[Source]:
         self._wanted.worker.require_open()
@@ -140,20 +176,24 @@ class _Attempt:
             shard = Shard(wanted.identity, wanted.rank, weights, manifest, dict(first.description.hints))
             alike = [source for source in sources if source.manifest.id == manifest.id]
             pull = Pull(shard, alike, self._receipts, failures, wanted.worker)
+            parts = DaemonExecutor().submit(self._parts_of, alike, weights)
             self._status.pulling(pull)
             is_complete, relay = pull.run()
             self._transfer_seconds += pull.transfer_seconds
             if is_complete:
                 self._pulled = Pulled(wanted, weights, manifest, relay, self._receipts, self._transfer_seconds)
+                self._pulled.parts = parts.result()
         if not self._pulled:
             raise self._finder.nothing_left() if failures else NoSourceError("no source sent more pieces")
         return self._pulled
 
-    def _adopt(self, pulled: Pulled) -> None:
-        self._wanted.worker.require_open()
-        for write in pulled.weights.scalar_writes(pulled.manifest):
-            write()
-        self._target.adopt()
+    def _parts_of(self, sources: list[Source], weights: Weights) -> peer_pb2.Parts | None:
+        """A copy has not seen a checkpoint, so it offers its parts to other layouts as its source does."""
+        for source in sources[:2] if self._family else ():
+            with contextlib.suppress(SourceError):
+                if listed := of_same_bytes(source.parts(outline=True), weights.pieces.parts, source.manifest):
+                    return listed
+        return None
 
     def _wait_for_a_source_or_the_claim(self, reason: str) -> tuple[Next, bool]:
         """Returns what to do next, and whether we have given up on a replica that was still reading storage."""

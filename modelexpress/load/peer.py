@@ -126,6 +126,7 @@ class _InPlace:
     """A model that the caller has built. It is a replica of one rank."""
 
     is_leader = True
+    family = None
     start_limit: StartLimit | None = None
 
     def __init__(

@@ -18,6 +18,7 @@ class LoadReport:
     seconds: float  # The whole load, with its waiting.
     transfer_seconds: float = 0  # From the first request for a piece until the last one was verified.
     bytes_by_source: Mapping[str, int] = field(default_factory=dict)  # By the source's worker id.
+    bytes_from_storage: int = 0  # Beside those, if peers of other layouts had only some of the weights.
     transport: str = ""
 
 
@@ -36,6 +37,7 @@ def log_load(source_id: str, rank: int | None, summary: peer_pb2.Summary) -> Non
         "transfer_seconds": f"{summary.transfer_seconds:.2f}",
         "rate": summary.bytes and f'"{rate_text(summary.bytes, summary.transfer_seconds)}"',
         "sources": sources and f'"{sources}"',
+        "from_storage": sources and summary.bytes_from_storage and f'"{size_text(summary.bytes_from_storage)}"',
         "reason": summary.reason and f'"{summary.reason}"',
     }
     log.info("loaded: origin=%s %s", summary.origin, " ".join(f"{k}={v}" for k, v in fields.items() if v))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from modelexpress.errors import LoadError, ModelExpressError
+from modelexpress.load.family.offer import family_labels, list_parts
 from modelexpress.load.from_peers import from_peers
 from modelexpress.load.outcomes import NeedsStorage, Pulled
 from modelexpress.load.report import LoadReport, log_load
@@ -14,6 +15,7 @@ from modelexpress.load.status import Status
 from modelexpress.load.target import Target
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.serve import metrics
+from modelexpress.serve.parts import PartList
 from modelexpress.serve.share import Shard, Share
 from modelexpress.settings import StorageSettings
 from modelexpress.wire import peer_pb2
@@ -63,7 +65,9 @@ class Load:
         with self.aborting_on_error():
             if isinstance(outcome, Pulled):
                 summary = peer_pb2.Summary(
-                    origin="peer",
+                    origin="storage" if outcome.storage_bytes else "peer",
+                    reason=outcome.reason,
+                    bytes_from_storage=outcome.storage_bytes,
                     transport=outcome.transports,
                     transfer_seconds=outcome.transfer_seconds,
                     bytes_by_source=outcome.bytes_by_source,
@@ -72,7 +76,7 @@ class Load:
                 seconds = time.monotonic() - self._storage_started
                 summary = peer_pb2.Summary(origin="storage", reason=outcome.reason, transfer_seconds=seconds)
             self._share_if_possible(summary)
-            if isinstance(outcome, NeedsStorage) and outcome.claim:
+            if outcome.claim:
                 # Waiters need every rank, so the claim ends only when all have published.
                 outcome.claim.stop_renewing()
                 # If we are only leaving, the next owner will be able to share.
@@ -91,7 +95,7 @@ class Load:
         self.share = None
         if isinstance(outcome, Pulled):
             outcome.weights.release()
-        elif outcome.claim:
+        if outcome.claim:
             outcome.claim.release()
         self._target.discard()
         metrics.LOADS.labels("failed", self._kind).inc()
@@ -129,12 +133,23 @@ class Load:
             return None
         weights = pulled.weights if pulled else target.discover_loaded()
         summary.bytes = weights.pieces.nbytes
-        manifest = pulled.manifest if pulled else weights.take_manifest()
+        if pulled:
+            manifest, listed = pulled.manifest, pulled.parts
+        else:
+            summary.bytes_from_storage, manifest, listed = summary.bytes, weights.take_manifest(), None
+            if target.family and (description := target.family.describe_loaded(weights)):
+                listed = list_parts(wanted.identity, description, weights.pieces.parts, manifest, {})
+        relay = pulled.relay if pulled else None
+        shard = relay.shard if relay else Shard(wanted.identity, wanted.rank, weights, manifest, target.hints())
+        if listed:
+            notes = family_labels(wanted.identity, listed, wanted.replica)
+            shard = dataclasses.replace(shard, parts=PartList(weights, listed), notes=notes)
         summary.seconds = time.monotonic() - self._started
-        if pulled and pulled.relay:
-            wanted.worker.publish(pulled.relay, summary)
-            return pulled.relay
-        return wanted.worker.offer(Shard(wanted.identity, wanted.rank, weights, manifest, target.hints()), summary)
+        if not relay:
+            return wanted.worker.offer(shard, summary)
+        relay.shard = shard
+        wanted.worker.publish(relay, summary)
+        return relay
 
     def _report(self, summary: peer_pb2.Summary) -> LoadReport:
         """The metrics, the log line, the report and the registry's record all come from this one summary."""
@@ -142,17 +157,20 @@ class Load:
         metrics.count_load(summary, self._kind)
         log_load(wanted.identity.mx_source_id if wanted else "", wanted.rank if wanted else None, summary)
         return LoadReport(
-            origin="peer" if self.is_from_peers else "storage",
+            origin="peer" if summary.origin == "peer" else "storage",
             reason=summary.reason,
             seconds=summary.seconds,
             transfer_seconds=summary.transfer_seconds if self.is_from_peers else 0,
             bytes_by_source=dict(summary.bytes_by_source),
+            bytes_from_storage=summary.bytes_from_storage,
             transport=summary.transport,
         )
 
     @property
     def _kind(self) -> str:
-        return self._outcome.kind if isinstance(self._outcome, NeedsStorage) else "none"
+        if isinstance(self._outcome, NeedsStorage):
+            return self._outcome.kind
+        return "family" if self._outcome.storage_bytes else "none"
 
     @contextlib.contextmanager
     def aborting_on_error(self) -> Iterator[None]:

@@ -41,6 +41,14 @@ class StorageClaim:
         self._created = time.monotonic()
         self._renewal: contextlib.ExitStack | None = None
 
+    @property
+    def may_be_taken(self) -> bool:
+        return self._request.action == ClaimRequest.TAKE
+
+    def allow_taking(self) -> None:
+        """For a replica that cannot read storage, but has found that it can load from other layouts."""
+        self._request.action = ClaimRequest.TAKE
+
     def wait(self, scope: str) -> str:
         """Only for the leader. Returns what to do next and whom we wait for, which `follow` gives to every rank."""
         registry, waiter, started = self._registry, self._waiter, time.monotonic()

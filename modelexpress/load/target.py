@@ -5,9 +5,13 @@ from typing import Protocol, TypeVar
 
 from modelexpress.errors import LoadError, ModelExpressError, NoSourceError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.model.weights import Weights
+from modelexpress.parts.describe import Description
+from modelexpress.parts.feed import Feed
+from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker
 
 T = TypeVar("T")
@@ -20,11 +24,28 @@ class Voter(Protocol):
         """Runs a step that may fail only with one of our errors."""
 
 
+class FamilyTarget(Protocol):
+    """A model that can share with other layouts."""
+
+    def prepare_parts(self, feed: Feed) -> tuple[Weights, Description]:
+        """Takes the place of `Target.prepare`."""
+
+    def describe_loaded(self, weights: Weights) -> Description | None:
+        """After a storage load. None if it was not followed."""
+
+    def open_files(self, forms: Mapping[str, Form]) -> Files: ...
+
+    def require_same_checkpoint(self) -> None: ...
+
+
 class Target(Voter, Protocol):
     """The model that a load fills."""
 
     is_leader: bool  # One rank of the replica speaks for it.
     start_limit: StartLimit | None
+
+    @property
+    def family(self) -> FamilyTarget | None: ...
 
     @property
     def can_read_storage(self) -> bool: ...
@@ -69,6 +90,9 @@ class Agreement:
         outcome = self._target.vote(Ballot(Verdict.GO, results[0]) if results else own)
         self._raise_unless_go(own, outcome)
         return outcome.text
+
+    def any_rank(self, holds: bool) -> bool:
+        return bool(self._target.vote(Ballot(Verdict.GO, "yes" if holds else "")).text)
 
     def _try(self, step: Callable[[], T]) -> tuple[list[T], Ballot]:
         try:

@@ -11,7 +11,7 @@ from torch import nn
 from modelexpress.errors import SettingsError, WeightsError
 from modelexpress.model.contents import ModelContents, Scope, add_tensor
 from modelexpress.model.scalars import Baseline, Scalars
-from modelexpress.model.weights import Weights
+from modelexpress.model.weights import Divide, Weights
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Place
 
@@ -41,7 +41,7 @@ class FirstLoad(NamedTuple):
     constants: Mapping[str, torch.Tensor]  # Tensors that owe nothing to the weights, and that serving may convert.
 
 
-def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstLoad) -> Weights:
+def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstLoad, divide: Divide) -> Weights:
     """The weights of a model that has been serving and was then reloaded, less what serving has added, which no
     newly built model has."""
     layout, places, constants = first
@@ -52,7 +52,7 @@ def rediscover(model: nn.Module, scope: Scope, baseline: Baseline, first: FirstL
     now = {**scalars.facts, **contents.classes}
     facts = {key: now.get(key, before) for key, before in layout.facts.items()}
     tensors = {name: contents.tensors[name] for name in layout.names if name in contents.tensors} | dict(constants)
-    weights = Weights(tensors, facts, scalars, frozenset(tensors.keys() - contents.checkpointed))
+    weights = Weights(tensors, facts, scalars, frozenset(tensors.keys() - contents.checkpointed), divide=divide)
     if weights.layout.digest != layout.digest:
         raise WeightsError(f"it differs from a newly built model: {weights.layout.first_difference(layout)}")
     return weights
@@ -80,7 +80,11 @@ def _from_mapping(model: Mapping[str, torch.Tensor]) -> Weights:
 
 
 def from_contents(
-    contents: ModelContents, baseline: Baseline | None, facts: Mapping[str, str], left_out: Collection[str] = ()
+    contents: ModelContents,
+    baseline: Baseline | None,
+    facts: Mapping[str, str],
+    left_out: Collection[str] = (),
+    divide: Divide | None = None,
 ) -> Weights:
     """`left_out` names tensors that each process makes for itself."""
     is_address = _address_test(contents)
@@ -91,7 +95,7 @@ def from_contents(
     }
     scalars = Scalars(contents, baseline, is_address)
     derived = frozenset(tensors.keys() - contents.checkpointed)
-    return Weights(tensors, {**scalars.facts, **contents.classes, **facts}, scalars, derived)
+    return Weights(tensors, {**scalars.facts, **contents.classes, **facts}, scalars, derived, divide=divide)
 
 
 def check_model(model: object) -> None:

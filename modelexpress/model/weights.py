@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+import xxhash
 
 from modelexpress.model.device.accelerator import HOST
 from modelexpress.model.memory import DeviceMemory
@@ -13,13 +14,16 @@ from modelexpress.model.pinned import where_it_lies
 from modelexpress.model.scalars import Scalars
 from modelexpress.model.spans import TensorSpans, find_spans
 from modelexpress.model.watch import MemoryWatch
-from modelexpress.pieces.cutting import Pieces
+from modelexpress.pieces.cutting import Pieces, Segments, piece_size_of_part
 from modelexpress.pieces.fragments import addresses
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest, Place, Scalar
 from modelexpress.pieces.probe import first_unreadable
 from modelexpress.pieces.regions import HostMemory, Region
 from modelexpress.pieces.store import PieceStore
+
+# Is given the sorted names of the tensors, and their spans.
+Divide = Callable[[Sequence[str], TensorSpans], Segments]
 
 
 class Weights(PieceStore):
@@ -34,16 +38,21 @@ class Weights(PieceStore):
         *,
         host: type[HostMemory | DeviceMemory] = HostMemory,
         apart: bool = False,
+        divide: Divide | None = None,
     ) -> None:
         """`derived` names the tensors that no state dict holds. `host` is how to reach CPU tensors. With `apart`,
-        each tensor is a part that can be pulled from a source which holds nothing else."""
+        each tensor is a part that can be pulled from a source which holds nothing else. `divide` makes other parts."""
         names = sorted(tensors)
         self.tensors = [tensors[name] for name in names]
         spans = find_spans(names, self.tensors)
         if set(spans.devices) - {HOST} and not all(map(torch.UntypedStorage.resizable, spans.storages)):
             self.tensors = list(map(where_it_lies, self.tensors))
             spans = find_spans(names, self.tensors)
-        pieces = Pieces(spans.region, spans.size, apart=apart)
+        if divide:
+            pieces = Pieces(spans.region, spans.size, parts := divide(names, spans), piece_size_of_part)
+            facts = {**facts, "the parts": xxhash.xxh3_64_hexdigest(np.stack(parts).astype("<i8").tobytes())}
+        else:
+            pieces = Pieces(spans.region, spans.size, Segments.of_spans(spans.size) if apart else None)
         layout = Layout(facts, names, spans.forms, spans.views)
         super().__init__(layout, spans, pieces, _regions(spans, pieces, host))
         self._scalars = scalars
@@ -114,12 +123,19 @@ class Weights(PieceStore):
         # Memory that torch only borrows can be unmapped, and a mapped file cut short, without a word to its tensors.
         on_host = np.flatnonzero(spans.region == (spans.devices.index(HOST) if HOST in spans.devices else -1))
         unreadable = first_unreadable(spans.address[on_host] + spans.size[on_host] - 1)
-        return "" if unreadable is None else self._names(on_host[unreadable])
+        return "" if unreadable is None else self.names_of(on_host[unreadable])
 
     def scalar_writes(self, manifest: Manifest) -> list[Callable[[], None]]:
         if self._scalars and manifest.count == len(self.pieces):
             return self._scalars.plan(manifest.scalars)
         return super().scalar_writes(manifest)
+
+
+def store_of(buffers: Mapping[str, torch.Tensor], pieces: Segments) -> PieceStore:
+    """Each buffer is a span, and each part of `pieces` is one piece, whatever its size."""
+    spans = find_spans(list(buffers), list(buffers.values()))
+    cut = Pieces(spans.region, spans.size, pieces, piece_size=lambda nbytes: nbytes)
+    return PieceStore(Layout({}, list(buffers), spans.forms, spans.views), spans, cut, _regions(spans, cut, HostMemory))
 
 
 def _regions(spans: TensorSpans, pieces: Pieces, host: type[HostMemory | DeviceMemory]) -> list[Region]:

@@ -1,6 +1,6 @@
 """The content of a layout: a digest for each piece, and the scalars. The first source takes it; others pass it on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,6 +30,9 @@ class Manifest:
     def __getitem__(self, piece: int) -> bytes:
         return self.piece_digests[piece * DIGEST_BYTES : (piece + 1) * DIGEST_BYTES]
 
+    def digests_of(self, pieces: range) -> bytes:
+        return self.piece_digests[pieces.start * DIGEST_BYTES : pieces.stop * DIGEST_BYTES]
+
     @cached_property
     def id(self) -> str:
         """Two storage loads may differ in padding, so one pull uses only sources with one manifest id."""
@@ -39,12 +42,8 @@ class Manifest:
     def to_wire(self) -> peer_pb2.Manifest:
         limits.check("the number of pieces", self.count, limits.PIECES)
         limits.check("the number of scalars", len(self.scalars), limits.SCALARS)
-        message = peer_pb2.Manifest(layout_digest=self.layout_digest, piece_digests=self.piece_digests)
-        for (owner, key), value in self.scalars.items():
-            scalar = message.scalars.add(owner=owner, key=key)
-            if value is not None:
-                setattr(scalar, _SCALAR_FIELDS[type(value)], value)
-        return message
+        scalars = scalars_to_wire(self.scalars)
+        return peer_pb2.Manifest(layout_digest=self.layout_digest, piece_digests=self.piece_digests, scalars=scalars)
 
     @classmethod
     def from_wire(cls, message: peer_pb2.Manifest) -> "Manifest":
@@ -52,8 +51,18 @@ class Manifest:
             raise SourceError("its manifest is malformed: a digest is cut short")
         limits.check("its number of pieces", len(message.piece_digests) // DIGEST_BYTES, limits.PIECES, SourceError)
         limits.check("its number of scalars", len(message.scalars), limits.SCALARS, SourceError)
-        scalars = {}
-        for scalar in message.scalars:
-            field = scalar.WhichOneof("value")
-            scalars[scalar.owner, scalar.key] = getattr(scalar, field) if field else None
-        return cls(message.layout_digest, message.piece_digests, scalars)
+        return cls(message.layout_digest, message.piece_digests, scalars_from_wire(message.scalars))
+
+
+def scalars_to_wire(scalars: Mapping[Place, Scalar]) -> list[peer_pb2.Scalar]:
+    messages = []
+    for (owner, key), value in scalars.items():
+        messages.append(message := peer_pb2.Scalar(owner=owner, key=key))
+        if value is not None:
+            setattr(message, _SCALAR_FIELDS[type(value)], value)
+    return messages
+
+
+def scalars_from_wire(messages: Iterable[peer_pb2.Scalar]) -> dict[Place, Scalar]:
+    fields = ((scalar, scalar.WhichOneof("value")) for scalar in messages)
+    return {(scalar.owner, scalar.key): getattr(scalar, field) if field else None for scalar, field in fields}

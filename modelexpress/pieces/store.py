@@ -76,9 +76,9 @@ class PieceStore:
         return Manifest(self.layout.digest, b"".join(self._all_digests()), self.scalars)
 
     def _all_digests(self) -> list[bytes]:
-        return self._digest_runs([self.pieces.fragments(piece) for piece in range(len(self.pieces))])
+        return self.digest_runs([self.pieces.fragments(piece) for piece in range(len(self.pieces))])
 
-    def _digest_runs(self, runs: Sequence[slice]) -> list[bytes]:
+    def digest_runs(self, runs: Sequence[slice]) -> list[bytes]:
         """Each run is some fragments of one piece.
 
         Other threads do the work even for a device, since an engine in sleep mode gives the loading thread's
@@ -104,23 +104,23 @@ class PieceStore:
             if digest != manifest[piece]:
                 run = self.pieces.fragments(piece)
                 noted = [index for index in range(run.start, run.stop) if index in self._fragment_digests]
-                changed = [n for n, now in self._digest_fragments(noted).items() if now != self._fragment_digests[n]]
-                return self._names(self.pieces.span[changed or run])
+                changed = [n for n, now in self.digest_fragments(noted).items() if now != self._fragment_digests[n]]
+                return self.names_of(self.pieces.span[changed or run])
         return ""
 
     def note_fragments(self) -> None:
         """Lets `changed_since` tell apart the tensors that share a piece."""
         runs = [self.pieces.fragments(piece) for piece in range(len(self.pieces))]
         shared = [index for run in runs if run.stop - run.start > 1 for index in range(run.start, run.stop)]
-        self._fragment_digests = self._digest_fragments(shared)
+        self._fragment_digests = self.digest_fragments(shared)
 
-    def _digest_fragments(self, fragments: Sequence[int]) -> dict[int, bytes]:
-        return dict(zip(fragments, self._digest_runs([slice(n, n + 1) for n in fragments]), strict=True))
+    def digest_fragments(self, fragments: Sequence[int]) -> dict[int, bytes]:
+        return dict(zip(fragments, self.digest_runs([slice(n, n + 1) for n in fragments]), strict=True))
 
     def names_in(self, piece: int) -> str:
-        return self._names(self.pieces.span[self.pieces.fragments(piece)])
+        return self.names_of(self.pieces.span[self.pieces.fragments(piece)])
 
-    def _names(self, spans: ArrayLike) -> str:
+    def names_of(self, spans: ArrayLike) -> str:
         inside = np.isin(self.layout.views[:, 1], spans)
         names = [self.layout.names[index] for index in np.flatnonzero(inside)]
         return names[0] if len(names) == 1 else f"one of the {len(names)} tensors from {names[0]} to {names[-1]}"

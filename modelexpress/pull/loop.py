@@ -48,13 +48,16 @@ class Pull:
         failures: dict[str, str],
         worker: Worker,
         trust: Trust | None = None,
+        *,
+        alone: bool = False,
     ) -> None:
         """`known` are sources that the caller has found: whole copies, which serve when the registry assigns none,
-        and sources of one part each, which it never assigns. `receipts` and `failures` are added to, so that a later
-        pull can go on from them. `trust` and its settings replace the worker's."""
-        self._shard, self._failures = shard, failures
-        self._known = [client for client in known if client.part is None]
-        self._part_sources = [client for client in known if client.part is not None]
+        and sources of some parts, which it never assigns. `receipts` and `failures` are added to, so that a later
+        pull can go on from them. `trust` and its settings replace the worker's. A pull that is `alone` has pieces
+        that nobody else wants, so it neither relays nor joins a swarm."""
+        self._shard, self._failures, self._is_alone = shard, failures, alone
+        self._known = [client for client in known if not client.overlap]
+        self._part_sources = [client for client in known if client.overlap]
         random.Random().shuffle(self._part_sources)
         self._worker, self._registry, self._trust = worker, worker.registry, trust or worker.trust
         self._settings = self._trust.settings
@@ -147,7 +150,7 @@ class Pull:
         share, complete = relay.result(), keep and self._progress.complete
         if share and not complete:
             share.withdraw()
-        if self._progress.complete:
+        if self._progress.complete and not self._is_alone:
             # The registry is told that we hold a whole copy, and would go on sending readers after we stop serving.
             leave = functools.partial(steering.add_done_callback, self._leave_swarm)
             share.when_withdrawn(leave) if share else leave()
@@ -165,6 +168,8 @@ class Pull:
     def _open_relay(self) -> Share | None:
         """Beside the first reads, since registering memory takes a while."""
         share = None
+        if self._is_alone:
+            return None
         try:
             share = Share(self._shard, self._worker)
             endpoint, leases = share.relay()
@@ -215,7 +220,7 @@ class Pull:
             clients += self._known
         needed = self._needed_part_sources()
         self._connect(clients + needed)
-        is_covered = bool(needed) and not any(source.worker_id in self._failures for source in needed)
+        is_covered = any(source.worker_id not in self._failures for source in needed)
         if answer.complete or is_covered or not known <= self._failures.keys():
             return 2 * self._settings.stall_timeout
         return _RELAYS_ONLY_SECONDS if self._has_relays else 0
@@ -233,12 +238,11 @@ class Pull:
         return answer
 
     def _needed_part_sources(self) -> list[PeerClient]:
-        return [
-            source for source in self._part_sources if source.part is not None and self._progress.lacks(source.part)
-        ]
+        unspent = (source for source in self._part_sources if source.worker_id not in self._progress.spent)
+        return [source for source in unspent if source.overlap and self._progress.lacks(source.overlap)]
 
     def _connected(self, *, parts: bool) -> list[str]:
-        return [name for name, upstream in self._upstreams.items() if (upstream.part is not None) == parts]
+        return [name for name, upstream in self._upstreams.items() if bool(upstream.overlap) == parts]
 
     def _connect(self, clients: Sequence[PeerClient]) -> None:
         started = {}
@@ -246,13 +250,15 @@ class Pull:
             for client in clients:
                 name = client.worker_id
                 is_new = name not in self._upstreams and name not in self._failures
-                has_room = len(self._connected(parts=client.part is not None)) < MOST_UPSTREAMS
+                has_room = len(self._connected(parts=bool(client.overlap))) < MOST_UPSTREAMS
                 if is_new and has_room and not self._progress.ended.is_set():
                     started[name] = self._upstreams[name] = Upstream(client, self._progress, self._dialer)
         for name, upstream in started.items():
             upstream.done.add_done_callback(functools.partial(self._upstream_ended, name))
 
     def _sync(self, state: swarm_pb2.SyncRequest.State.ValueType) -> swarm_pb2.SyncResponse:
+        if self._is_alone:
+            return swarm_pb2.SyncResponse()
         request = self._shard.membership(self._settings)
         request.endpoint, request.state = self._endpoint, state
         if state == request.PULLING:
@@ -260,6 +266,8 @@ class Pull:
         with self._lock:
             request.upstreams.extend(self._connected(parts=False) if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
+            # A source whose experts can move may be in our swarm, but we read it only by its parts.
+            request.avoid.extend(s.worker_id for s in self._part_sources if s.overlap and s.overlap.can_move)
             request.failed.extend(self._unreported)
             self._resting &= self._upstreams.keys()
         answer: swarm_pb2.SyncResponse = self._registry.call_swarm("Sync", request) or swarm_pb2.SyncResponse()
@@ -276,7 +284,7 @@ class Pull:
     def _upstream_ended(self, name: str, job: Future[None]) -> None:
         error = job.exception()
         with self._lock:
-            is_spent = self._upstreams.pop(name).part is not None and not error
+            is_spent = self._upstreams.pop(name).overlap is not None and not error
             if self._progress.ended.is_set():
                 return
             if isinstance(error, BusyError):
@@ -287,8 +295,10 @@ class Pull:
             if isinstance(error, SourceError):
                 self._fail(name, str(error))
         if is_spent:  # The source of the next part needs no word from the registry.
-            self._connect([source for source in self._needed_part_sources() if source.worker_id not in self._resting])
-            return
+            needed = self._needed_part_sources()
+            self._connect([source for source in needed if source.worker_id not in self._resting])
+            if needed:
+                return
         if error and not isinstance(error, SourceError):
             self._error = error
             self._progress.ended.set()

@@ -17,6 +17,7 @@ from modelexpress.identity.difference import difference_text
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.store import PieceStore
 from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import from_wire
@@ -29,6 +30,7 @@ from modelexpress.wire.peer_pb2_grpc import PeerServiceStub
 
 ANSWER_SECONDS = 2
 _REPORT_SECONDS = 0.5
+_PARTS_SECONDS = 5  # The answer may have a few megabytes.
 _ERRORS = {grpc.StatusCode.UNAVAILABLE: ConnectionLostError, grpc.StatusCode.ABORTED: BusyError}
 
 
@@ -41,10 +43,10 @@ class Lease(NamedTuple):
 class PeerClient:
     """Another worker's peer service. No native code is pointed at it before it has granted a lease."""
 
-    def __init__(self, worker_id: str, endpoint: str, trust: Trust, part: int | None = None) -> None:
-        """`part` is the one span of ours that it holds, if it does not hold all."""
-        self.worker_id, self.endpoint, self.part = worker_id, endpoint, part
-        self._request = pb.ShareRequest(worker_id=worker_id)
+    def __init__(self, worker_id: str, endpoint: str, trust: Trust, overlap: Overlap | None = None) -> None:
+        """`overlap` is what it holds, if it is not a whole copy."""
+        self.worker_id, self.endpoint, self.overlap = worker_id, endpoint, overlap
+        self._request = pb.ShareRequest(worker_id=worker_id, parts_version=overlap.version if overlap else 0)
         self._trust, self._settings = trust, trust.settings
         self._credentials: Metadata = ()
 
@@ -62,7 +64,7 @@ class PeerClient:
     def lease(self) -> Iterator[Lease]:
         with self._stub() as stub:
             # Nobody can stand in for the source of a part, such as a trainer's rank, so a busy one gets longer.
-            patience = ANSWER_SECONDS if self.part is None else max(ANSWER_SECONDS, 2 * self._settings.stall_timeout)
+            patience = ANSWER_SECONDS if not self.overlap else max(ANSWER_SECONDS, 2 * self._settings.stall_timeout)
             events = stub.Lease(self._request, metadata=self._credentials)
             try:
                 try:
@@ -77,6 +79,14 @@ class PeerClient:
         reading = pb.Reading(worker_id=self.worker_id, transport=transport, bytes=nbytes)
         with contextlib.suppress(grpc.RpcError):  # The lease and the link notice a source that has failed.
             stub.ReportReading(reading, _REPORT_SECONDS, self._credentials)
+
+    def parts(self, **wanted: bool) -> pb.Parts:
+        """`wanted` are the flags of the request."""
+        with self._stub() as stub:
+            request = pb.PartsRequest(worker_id=self.worker_id, **wanted)
+            answer: pb.Parts = stub.GetParts(request, _PARTS_SECONDS, self._credentials)
+        limits.check("its number of parts", len(answer.parts), limits.PIECES, SourceError)
+        return answer
 
     def check_trust_early(self) -> None:
         """Asks the registry now what we would need to know about this worker during an outage."""

@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from modelexpress.errors import SourceError
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.store import PieceStore
 from modelexpress.serve import metrics
 from modelexpress.swarm.planner import Planner
@@ -27,7 +29,8 @@ class PullProgress:
         self._lock = threading.Lock()
         self._work: dict[str, threading.Condition] = {}  # One for each upstream that may take pieces.
         self._left = threading.Condition(self._lock)
-        self._joined: dict[str, range | None] = {}  # With the pieces of each that holds only a part.
+        self._joined: dict[str, Overlap | None] = {}
+        self.spent: set[str] = set()  # Upstreams that hold only some pieces, all of which we now have.
         self._announce: Callable[[int], None] = lambda have: None
         self._first_asked_at = 0.0
         self.seconds = 0.0  # From the first request to the latest verified piece.
@@ -48,8 +51,8 @@ class PullProgress:
         with self._lock:
             return self._planner.starved
 
-    def lacks(self, part: int) -> bool:
-        return self._planner.lacks(self._weights.pieces.parts[part])
+    def lacks(self, overlap: Overlap) -> bool:
+        return self._planner.lacks(overlap.pieces)
 
     def weakest(self) -> str | None:
         with self._lock:
@@ -68,15 +71,17 @@ class PullProgress:
             self._announce = announce
             announce(self._planner.have)
 
-    def join(self, name: str, lanes: int, part: int | None) -> None:
+    def join(self, name: str, lanes: int, overlap: Overlap | None) -> None:
         with self._lock:
-            self._joined[name] = None if part is None else self._weights.pieces.parts[part]
-            self._planner.add(name, lanes, self._joined[name])
+            self._joined[name] = overlap
+            self._planner.add(name, lanes, overlap.pieces if overlap else None)
             if not self.ended.is_set():
                 self._work[name] = threading.Condition(self._lock)
 
     def hear(self, name: str, availability: peer_pb2.Availability) -> None:
-        has, pace = int.from_bytes(availability.have, "little"), availability.pace / self._weights.pieces.piece_size
+        have, overlap = availability.have, self._joined.get(name)
+        has = overlap.in_our_numbers(have) if overlap else int.from_bytes(have, "little")
+        pace = availability.pace / self._weights.pieces.piece_size
         with self._lock:
             if name in self._work:
                 self._planner.update(name, has, availability.reader_index, availability.reader_count, pace)
@@ -90,7 +95,8 @@ class PullProgress:
                     self._first_asked_at = self._first_asked_at or time.monotonic()
                     work.notify()  # There may be room for another lane.
                     return batch
-                if (part := self._joined[name]) and not self._planner.lacks(part):
+                if self._joined[name] and self._planner.is_spent(name):
+                    self.spent.add(name)
                     break
                 work.wait(_RECHECK_SECONDS)
             return []
@@ -108,7 +114,8 @@ class PullProgress:
             if self._planner.complete:
                 self.ended.set()
         if bad := sorted(found.keys() - good):
-            metrics.DIGEST_FAILURES.inc(len(bad))
+            if not ((overlap := self._joined[name]) and overlap.can_move):  # Else an expert moved during the read.
+                metrics.DIGEST_FAILURES.inc(len(bad))
             raise SourceError(f"piece {bad[0]} failed its digest check, in {self._weights.names_in(bad[0])}")
         return nbytes
 
@@ -129,3 +136,12 @@ class PullProgress:
     def wait_until_fenced(self) -> None:
         with self._lock:
             self._left.wait_for(lambda: not self._joined)
+
+
+def bytes_received(store: PieceStore, receipts: Receipts) -> Counter[tuple[str, str]]:
+    """By source and transport."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    for piece, (_, source, transport) in receipts.items():
+        if source:  # Otherwise the piece was in place before the pull.
+            sizes[source, transport] += store.pieces.size[piece]
+    return sizes

@@ -23,7 +23,7 @@ _REPORT_SECONDS = 1
 class Upstream:
     def __init__(self, client: PeerClient, progress: PullProgress, dialer: Dialer) -> None:
         self._client, self._progress, self._dialer = client, progress, dialer
-        self.part = client.part
+        self.overlap = client.overlap
         self._name = client.worker_id
         self._transport = ""
         self._stopping = False
@@ -67,9 +67,9 @@ class Upstream:
             return future
 
         with self._client.lease() as lease, self._reporting(lease), contextlib.ExitStack() as fence:
-            link = self._dialer.connect(self._client.address.host, lease.grant, self.part, failed)
+            link = self._dialer.connect(self._client.address.host, lease.grant, self.overlap, failed)
             self._transport = link.transport
-            self._progress.join(self._name, link.lanes, self.part)
+            self._progress.join(self._name, link.lanes, self.overlap)
             lanes: list[Future[None]] = []
             # These run from the last to the first, and all before the lease ends.
             fence.callback(self._progress.leave, self._name)

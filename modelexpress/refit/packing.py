@@ -8,8 +8,8 @@ from google.protobuf.message import Message
 
 from modelexpress import limits
 from modelexpress.errors import SourceError
-from modelexpress.refit import boxes
-from modelexpress.refit.boxes import Box
+from modelexpress.parts import boxes
+from modelexpress.parts.boxes import Box
 from modelexpress.refit.slices import OwnedSlice
 from modelexpress.wire import refit_pb2
 

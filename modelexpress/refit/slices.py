@@ -9,8 +9,8 @@ import torch
 
 from modelexpress.errors import RefitError
 from modelexpress.identity.source import short_digest
-from modelexpress.refit import boxes
-from modelexpress.refit.boxes import Box
+from modelexpress.parts import boxes
+from modelexpress.parts.boxes import Box
 
 # A tensor that several ranks have is divided among them in blocks of at least this size.
 _BLOCK_BYTES = 8 << 20

@@ -7,6 +7,12 @@ SINCE = "modelexpress.since"  # When it was offered, in seconds since 1970.
 SLOTS = "modelexpress.slots"
 VERSION = "modelexpress.version"
 
+# For a worker that shares by part.
+EXPERTS = "modelexpress.experts"  # JSON: the experts that it was loaded with, and how many a layer has.
+FAMILY = "modelexpress.family"
+MOVES = "modelexpress.moves"  # Set if its experts can move.
+REPLICA = "modelexpress.replica"
+
 # How the worker got its weights.
 ORIGIN = "modelexpress.origin"
 REASON = "modelexpress.reason"

@@ -18,6 +18,9 @@ MOST_LEASES = 32
 @dataclass(eq=False)
 class Lease:
     cut_off: Callable[[], object]
+    reads_parts: bool = False
+    lost: int = 0  # The pieces that have moved since the reader learned where they were.
+    is_revoked: bool = False
     left: bool = False
 
 
@@ -30,7 +33,7 @@ class Leases:
         self._rate = most_bytes_per_second
         self._changed = threading.Condition()
         self._leases: list[Lease] = []
-        self._is_admitting, self._is_revoked = True, False
+        self._is_admitting = True
         self._patience, self._clock = patience, clock
         self._started = self._heard_at = clock()
 
@@ -39,9 +42,18 @@ class Leases:
             self._have |= have
             self._changed.notify_all()
 
+    def take_away(self, pieces: int) -> None:
+        """Readers of parts go on with the other pieces, and readers of the whole are sent away. None is waited for."""
+        with self._changed:
+            for lease in self._leases:
+                lease.lost |= pieces
+                lease.is_revoked |= not lease.reads_parts
+            self._changed.notify_all()
+
     @contextlib.contextmanager
-    def hold(self, cut_off: Callable[[], object]) -> Iterator[Lease]:
-        lease = Lease(cut_off)
+    def hold(self, cut_off: Callable[[], object], lost: int | None = None) -> Iterator[Lease]:
+        """`lost` is given for a reader of parts."""
+        lease = Lease(cut_off, lost is not None, lost or 0)
         with self._changed:
             if not self._is_admitting:
                 raise SourceError("it is stopping, and takes no new readers")
@@ -77,7 +89,7 @@ class Leases:
         told = None
         while True:
             with self._changed:
-                while not (ending := lease.left or self._is_revoked) and self._state(lease) == told:
+                while not (ending := lease.left or lease.is_revoked) and self._state(lease) == told:
                     self._changed.wait()
                 told = have, reader_index, reader_count = self._state(lease)
             if ending:
@@ -95,7 +107,7 @@ class Leases:
             self._changed.wait_for(lambda: lease.left)
 
     def _state(self, lease: Lease) -> tuple[int, int, int]:
-        return self._have, self._leases.index(lease), len(self._leases)
+        return self._have & ~lease.lost, self._leases.index(lease), len(self._leases)
 
     def stop_admitting(self) -> None:
         with self._changed:
@@ -111,7 +123,9 @@ class Leases:
     def revoke(self, patience: float) -> bool:
         """Asks the readers to leave now. Returns False if one had to be cut off after `patience`."""
         with self._changed:
-            self._is_admitting, self._is_revoked = False, True
+            self._is_admitting = False
+            for lease in self._leases:
+                lease.is_revoked = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._leases, patience)
             remaining = list(self._leases)

@@ -15,6 +15,7 @@ from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.serve import metrics
 from modelexpress.serve.leases import Leases
+from modelexpress.serve.parts import PartList
 from modelexpress.settings import Address
 from modelexpress.threads import DaemonExecutor
 from modelexpress.transport.contract import Exporter
@@ -35,6 +36,7 @@ class Served(NamedTuple):
     leases: Leases
     exporters: Sequence[Exporter]
     is_intact: Callable[[], bool]
+    parts: PartList | None
 
 
 class Server:
@@ -105,13 +107,21 @@ class _PeerService:
     def _share(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> Served:
         share = self._shares.get(request.worker_id)
         check_call(context, self._trust, is_for_us=share is not None)
-        return cast(Served, share)
+        served = cast(Served, share)
+        if served.parts and served.parts.has_moved and not request.parts_version:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its experts have moved, so it shares only by part")
+        return served
 
     def Describe(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Description:
         return self._share(request, context).description
 
     def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
         return self._share(request, context).layout.to_wire()
+
+    def GetParts(self, request: pb.PartsRequest, context: grpc.ServicerContext) -> pb.Parts:
+        parts = share.parts if (share := self._shares.get(request.worker_id)) else None
+        check_call(context, self._trust, is_for_us=parts is not None)
+        return cast(PartList, parts).to_wire(request)
 
     def IsAtWork(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Nothing:
         check_call(context, self._trust, is_for_us=request.worker_id in self._at_work)
@@ -132,7 +142,8 @@ class _PeerService:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its weights were freed or moved")
         with contextlib.ExitStack() as stack:
             try:
-                lease = stack.enter_context(share.leases.hold(cut_off=context.cancel))
+                lost = share.parts.lost_since(request.parts_version) if share.parts and request.parts_version else None
+                lease = stack.enter_context(share.leases.hold(context.cancel, lost))
             except SourceError as error:
                 codes = grpc.StatusCode
                 context.abort(codes.ABORTED if isinstance(error, BusyError) else codes.FAILED_PRECONDITION, str(error))

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from modelexpress.registry import labels
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve import metrics
 from modelexpress.serve.leases import Leases
+from modelexpress.serve.parts import PartList
 from modelexpress.serve.server import Served
 from modelexpress.settings import Settings
 from modelexpress.transport.nixl.reach import host_label
@@ -49,15 +50,24 @@ class Shard:
     hints: Mapping[str, str] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)  # More labels for its record.
     worker_id: str = field(default_factory=new_name)
+    parts: PartList | None = None  # For readers of other layouts.
 
     def __str__(self) -> str:
         return f"{self.identity.mx_source_id} rank {self.rank}"
+
+    @property
+    def swarm(self) -> str:
+        """Once its experts have moved, it is no whole copy of anything."""
+        return "moved" if self.parts and self.parts.has_moved else self.manifest.id
+
+    def changed(self) -> str:
+        return self.weights.changed_since(self.parts.as_it_is_now(self.manifest) if self.parts else self.manifest)
 
     def membership(self, settings: Settings) -> swarm_pb2.SyncRequest:
         return swarm_pb2.SyncRequest(
             mx_source_id=self.identity.mx_source_id,
             rank=self.rank,
-            manifest_id=self.manifest.id,
+            manifest_id=self.swarm,
             worker_id=self.worker_id,
             place={"host": host_label(), **settings.labels},
             keep_seconds=3 * max(settings.heartbeat_interval_secs, 5),
@@ -88,7 +98,22 @@ class Share:
     def publish(self, summary: peer_pb2.Summary) -> None:
         with self._lock:
             self.summary = summary
-            self._current().publish(summary, self._give_up)
+            self._current().publish(self.shard, summary, self._give_up)
+
+    @contextlib.contextmanager
+    def moving(self, layer: str, experts: Sequence[int]) -> Iterator[None]:
+        """The body puts these logical experts in the layer's slots. It waits for no reader, and none holds it up."""
+        parts = self.shard.parts
+        if parts is None:
+            self.withdraw()
+        arrivals = parts.arrivals(layer, experts) if parts else {}
+        if parts and arrivals:
+            pieces = parts.change(arrivals, have_arrived=False)
+            if offer := self._offer:
+                offer.leases.take_away(pieces)
+        yield
+        if parts and arrivals:
+            parts.change(arrivals, have_arrived=True)
 
     def when_withdrawn(self, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -125,7 +150,7 @@ class Share:
     def offer_if_intact(self, after: str) -> None:
         """Checks every digest, then stays or goes back on offer, or withdraws."""
         with self._lock:
-            if changed := self.shard.weights.changed_since(self.shard.manifest):
+            if changed := self.shard.changed():
                 log.warning("not sharing %s: %s changed during %s", self.shard, changed, after)
                 self.withdraw()
             elif self._offer is None and not self._worker.is_leaving:
@@ -153,7 +178,7 @@ class _Offer:
         )
         with contextlib.ExitStack() as stack:
             exporters = [stack.enter_context(contextlib.closing(e)) for e in worker.transports.exporters(shard.weights)]
-            served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact)
+            served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact, None)
             server.shares[shard.worker_id] = served
             stack.callback(server.shares.pop, shard.worker_id)
             stack.callback(self._revoke)
@@ -163,7 +188,10 @@ class _Offer:
     def _is_intact(self) -> bool:
         return self._watch is None or self._watch.is_intact()
 
-    def publish(self, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
+    def publish(self, shard: Shard, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
+        """A relay's `shard` has gained its parts and labels since the pull began."""
+        self._shard, served = shard, self._worker.server.shares
+        served[shard.worker_id] = served[shard.worker_id]._replace(parts=shard.parts)
         self._watch = self._watch or self._shard.weights.watch(on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)

@@ -22,8 +22,8 @@ _FAIR_TRIAL = 8  # The pieces that upstreams must average before one is judged.
 @dataclass(slots=True)
 class _Upstream:
     lanes: int
-    part: range  # The pieces that it has once it is complete.
-    full: int  # The same, as a set.
+    full: int  # The pieces that it has once it is complete.
+    can_relay: bool  # Otherwise it has all that it ever will.
     has: int = 0
     reader_index: int = 0
     reader_count: int = 1
@@ -58,23 +58,23 @@ class Planner:
         """Nothing is on its way, and no upstream has a piece that we lack."""
         return not any(up.in_flight or up.has & self._unclaimed for up in self._upstreams.values())
 
-    def lacks(self, part: range) -> bool:
-        return bool(_as_set(part) & ~self.have)
+    def lacks(self, pieces: int) -> bool:
+        return bool(pieces & ~self.have)
 
-    def add(self, name: str, lanes: int, part: range | None = None) -> None:
-        """An upstream that holds only a `part` numbers its pieces from 0."""
-        part = part or range(self.count)
-        self._upstreams[name] = _Upstream(lanes, part, _as_set(part))
+    def is_spent(self, name: str) -> bool:
+        """Whether we have all that this upstream will ever hold."""
+        return not self.lacks(self._upstreams[name].full)
+
+    def add(self, name: str, lanes: int, only: int | None = None) -> None:
+        """An upstream of another layout holds `only` some of our pieces."""
+        self._upstreams[name] = _Upstream(lanes, self._all if only is None else only, can_relay=only is None)
 
     def update(self, name: str, has: int, reader_index: int = 0, reader_count: int = 1, pace: float = 0) -> None:
         """We are number `reader_index` of the upstream's `reader_count` readers."""
         up = self._upstreams[name]
-        up.has, up.reader_index, up.reader_count, up.pace = (
-            has << up.part.start & up.full,
-            reader_index,
-            reader_count,
-            pace,
-        )
+        up.has, up.reader_index, up.reader_count, up.pace = has & up.full, reader_index, reader_count, pace
+        if not up.can_relay:
+            up.full = up.has
 
     def remove(self, name: str) -> None:
         """Frees the upstream's unfinished pieces for others, so fence its reads first."""
@@ -112,7 +112,7 @@ class Planner:
     def _unsent(self, rare: int, up: _Upstream, count: int) -> list[int]:
         """A lone source should send each piece once. Each of its readers works up through a stripe of its own,
         then helps with the stripe that is furthest behind, from the far end."""
-        stripes, spaced = _stripes(up.part, up.reader_count)
+        stripes, spaced = _stripes(range((up.full & -up.full).bit_length() - 1, up.full.bit_length()), up.reader_count)
         if own := rare & stripes[up.reader_index]:
             return _lowest(own, count)
         behind = max((rare & spaced << up.reader_index & stripe for stripe in stripes), key=int.bit_count)
@@ -187,10 +187,6 @@ class Planner:
             up.delivered, up.judged = 0, True
         name = min(judged, key=judged.__getitem__, default=None)
         return name if name and judged[name] * 3 * len(judged) <= sum(judged.values()) else None
-
-
-def _as_set(part: range) -> int:
-    return (1 << part.stop) - (1 << part.start)
 
 
 def _lowest(choices: int, count: int) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from modelexpress import limits
 from modelexpress.errors import SourceError, TransportError
 from modelexpress.pieces.channels import ChannelPool
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.regions import HOST_DEVICE, Device
 from modelexpress.pieces.store import PieceStore
 from modelexpress.settings import Settings
@@ -91,27 +92,29 @@ class Dialer:
         self._quiet = False
 
     def connect(
-        self, host: str, grant: peer_pb2.Grant, part: int | None = None, failed: Mapping[str, str] | None = None
+        self, host: str, grant: peer_pb2.Grant, overlap: Overlap | None = None, failed: Mapping[str, str] | None = None
     ) -> Link:
-        """`part` is the one span of ours that the source holds, if it does not hold all. `failed` names the
+        """`overlap` is what the source holds, if it is not a whole copy. `failed` names the
         transports that have already failed against this source, and why."""
         if self.settings.transport == "nixl":
             if not grant.HasField("nixl"):
                 raise SourceError("it does not offer NIXL, and MX_TRANSPORT is nixl")
-            return NixlLink(self._nixl, grant.nixl, part)
+            return NixlLink(self._nixl, grant.nixl, overlap)
         if self.settings.transport == "tcp":
-            return self._tcp(host, grant, part)
+            return self._tcp(host, grant, overlap)
 
         failed, link = dict(failed or {}), None
         for transport in self._one_sided(grant):
             if not link and transport not in failed:
                 try:
                     link = (
-                        self._ipc(host, grant, part) if transport == "ipc" else NixlLink(self._nixl, grant.nixl, part)
+                        self._ipc(host, grant, overlap)
+                        if transport == "ipc"
+                        else NixlLink(self._nixl, grant.nixl, overlap)
                     )
                 except (SourceError, TransportError) as error:
                     failed[transport] = str(error)
-        link = link or self._tcp(host, grant, part)
+        link = link or self._tcp(host, grant, overlap)
         if failed and not self._quiet:
             self._quiet = True
             reasons = "; ".join(f"{name} failed: {plain(why)}" for name, why in failed.items())
@@ -132,17 +135,18 @@ class Dialer:
             names.append("nixl")
         return names
 
-    def _ipc(self, host: str, grant: peer_pb2.Grant, part: int | None) -> Link:
-        return IpcLink(self.store, grant.ipc, part, self.delays, lambda: self._tcp(host, grant, part, host_only=True))
+    def _ipc(self, host: str, grant: peer_pb2.Grant, overlap: Overlap | None) -> Link:
+        return IpcLink(
+            self.store, grant.ipc, overlap, self.delays, lambda: self._tcp(host, grant, overlap, host_only=True)
+        )
 
-    def _tcp(self, host: str, grant: peer_pb2.Grant, part: int | None, *, host_only: bool = False) -> Link:
+    def _tcp(self, host: str, grant: peer_pb2.Grant, overlap: Overlap | None, *, host_only: bool = False) -> Link:
         with self._lock:
             if host_only not in self._channels:
                 with self.delays.setting_up():
                     self._channels[host_only] = ChannelPool(self.store, host_only=host_only)
             channels = self._channels[host_only]
-        first = 0 if part is None else self.store.pieces.parts[part].start
-        return TcpLink(host, grant.tcp, self.settings, channels, first)
+        return TcpLink(host, grant.tcp, self.settings, channels, overlap)
 
     def close(self) -> None:
         self._quiet = True

@@ -12,6 +12,7 @@ import numpy as np
 
 from modelexpress.errors import SourceError, TransportError, WeightsError
 from modelexpress.model.device.runtime import HANDLE_BYTES, Runtime
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.store import PieceStore
 from modelexpress.transport.contract import Link
 from modelexpress.transport.delays import OwnDelays
@@ -68,14 +69,23 @@ class IpcLink:
     lanes = 2  # One copies while the other verifies.
 
     def __init__(
-        self, store: PieceStore, offer: peer_pb2.IpcOffer, part: int | None, delays: OwnDelays, dial: Callable[[], Link]
+        self,
+        store: PieceStore,
+        offer: peer_pb2.IpcOffer,
+        overlap: Overlap | None,
+        delays: OwnDelays,
+        dial: Callable[[], Link],
     ) -> None:
         """`dial` opens the link for the few tensors that a GPU model keeps on the host."""
         self._region, self._memory, self._runtime = _gpu_memory(store)
         self._store, self._is_aborted = store, False
-        accelerator, spans = self._memory.accelerator, store.spans
-        held = np.flatnonzero(spans.region == self._region) if part is None else np.array([part])
-        home, offsets = _places(offer, spans.size[held])
+        accelerator, overlap = self._memory.accelerator, overlap or Overlap.whole(store)
+        sizes, (span, offset) = overlap.placement.size, overlap.places(store.pieces)
+        ours = store.pieces.fragments_of(overlap.ours)
+        on_gpu = overlap.placement.is_staged(np.arange(sizes.size))
+        if not on_gpu[span[ours[store.spans.region[store.pieces.span[ours]] == self._region]]].all():
+            raise SourceError("it keeps on the host what we keep on the GPU")
+        home, offsets = _places(offer, sizes[on_gpu])
         self._copiers = [self._memory.copier() for _ in range(self.lanes)]
         self._mapped: list[int] = []
         try:
@@ -86,8 +96,9 @@ class IpcLink:
         except (WeightsError, SourceError) as error:
             self._unmap()
             raise SourceError(str(error)) from None
-        self._theirs = np.zeros_like(spans.address)
-        self._theirs[held] = np.array(self._mapped, np.int64)[home] + offsets
+        addresses = np.zeros_like(sizes)
+        addresses[on_gpu] = np.array(self._mapped, np.int64)[home] + offsets
+        self._theirs = addresses[span] + offset  # For each of our fragments.
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         cut, device, copier = self._store.pieces, self._memory.accelerator.device, self._copiers[lane]
@@ -98,10 +109,9 @@ class IpcLink:
                 yield from self._for_host.read(lane, group)
                 continue
             chosen = cut.fragments_of(group)
-            span, offset = cut.span[chosen], cut.offset[chosen]
-            ours = self._store.spans.address[span] + offset
+            ours = self._store.spans.address[cut.span[chosen]] + cut.offset[chosen]
             try:
-                copier.start(ours, device, self._theirs[span] + offset, device, cut.length[chosen])
+                copier.start(ours, device, self._theirs[chosen], device, cut.length[chosen])
                 copier.wait()
             except RuntimeError as error:
                 raise SourceError(f"copying over IPC failed: {error}") from None

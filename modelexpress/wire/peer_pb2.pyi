@@ -49,15 +49,168 @@ class ShareRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_ID_FIELD_NUMBER: builtins.int
+    PARTS_VERSION_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
+    parts_version: builtins.int
+    """For a lease: the version of the parts that the reader goes by, or 0 if it goes by the manifest."""
     def __init__(
         self,
         *,
         worker_id: builtins.str = ...,
+        parts_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts_version", b"parts_version", "worker_id", b"worker_id"]) -> None: ...
 
 global___ShareRequest = ShareRequest
+
+@typing.final
+class PartsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
+    ALL_EXPERTS_FIELD_NUMBER: builtins.int
+    worker_id: builtins.str
+    outline: builtins.bool
+    """The outline is large, and is left out unless it is asked for."""
+    all_experts: builtins.bool
+    """Instead of its own parts, list every expert of its replica."""
+    def __init__(
+        self,
+        *,
+        worker_id: builtins.str = ...,
+        outline: builtins.bool = ...,
+        all_experts: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_experts", b"all_experts", "outline", b"outline", "worker_id", b"worker_id"]) -> None: ...
+
+global___PartsRequest = PartsRequest
+
+@typing.final
+class Parts(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    CAN_MOVE_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    PLACEMENT_FIELD_NUMBER: builtins.int
+    OTHER_SCALARS_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
+    OUTLINE_DIGEST_FIELD_NUMBER: builtins.int
+    EXPERT_COUNT_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Grows whenever experts move."""
+    can_move: builtins.bool
+    identity: builtins.bytes
+    """A serialized model_express.p2p.SourceIdentity."""
+    other_scalars: builtins.bytes
+    """A digest of the scalars that belong to no part."""
+    outline: builtins.str
+    """The names, dtypes and shapes of the checkpoint's tensors, as packed JSON."""
+    outline_digest: builtins.bytes
+    expert_count: builtins.int
+    """The logical experts of one layer, on all ranks."""
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+        """In the order of their pieces."""
+
+    @property
+    def placement(self) -> global___Placement: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        can_move: builtins.bool = ...,
+        identity: builtins.bytes = ...,
+        parts: collections.abc.Iterable[global___Part] | None = ...,
+        placement: global___Placement | None = ...,
+        other_scalars: builtins.bytes = ...,
+        outline: builtins.str = ...,
+        outline_digest: builtins.bytes = ...,
+        expert_count: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["can_move", b"can_move", "expert_count", b"expert_count", "identity", b"identity", "other_scalars", b"other_scalars", "outline", b"outline", "outline_digest", b"outline_digest", "parts", b"parts", "placement", b"placement", "version", b"version"]) -> None: ...
+
+global___Parts = Parts
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """One expert of one layer, or the rest of a layer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    LAYER_FIELD_NUMBER: builtins.int
+    EXPERT_FIELD_NUMBER: builtins.int
+    PIECE_DIGESTS_FIELD_NUMBER: builtins.int
+    SCALARS_FIELD_NUMBER: builtins.int
+    SLICES_FIELD_NUMBER: builtins.int
+    signature: builtins.bytes
+    """Equal only for parts that hold the same weights in the same form. Empty if the part is not on offer."""
+    layer: builtins.str
+    expert: builtins.int
+    """The logical expert."""
+    piece_digests: builtins.bytes
+    slices: builtins.bytes
+    """The blocks of the checkpoint that it holds as the checkpoint had them, as packed JSON."""
+    @property
+    def scalars(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Scalar]: ...
+    def __init__(
+        self,
+        *,
+        signature: builtins.bytes = ...,
+        layer: builtins.str = ...,
+        expert: builtins.int | None = ...,
+        piece_digests: builtins.bytes = ...,
+        scalars: collections.abc.Iterable[global___Scalar] | None = ...,
+        slices: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expert", b"_expert", "expert", b"expert"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expert", b"_expert", "expert", b"expert", "layer", b"layer", "piece_digests", b"piece_digests", "scalars", b"scalars", "signature", b"signature", "slices", b"slices"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_expert", b"_expert"]) -> typing.Literal["expert"] | None: ...
+
+global___Part = Part
+
+@typing.final
+class Placement(google.protobuf.message.Message):
+    """Where a share's pieces lie. Each field is an array of little-endian int64."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGION_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SPAN_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    STAGED_REGIONS_FIELD_NUMBER: builtins.int
+    region: builtins.bytes
+    """For each span."""
+    size: builtins.bytes
+    span: builtins.bytes
+    """For each fragment."""
+    offset: builtins.bytes
+    length: builtins.bytes
+    first: builtins.bytes
+    """Each piece's first fragment, and then their number."""
+    staged_regions: builtins.bytes
+    """The regions on an accelerator."""
+    def __init__(
+        self,
+        *,
+        region: builtins.bytes = ...,
+        size: builtins.bytes = ...,
+        span: builtins.bytes = ...,
+        offset: builtins.bytes = ...,
+        length: builtins.bytes = ...,
+        first: builtins.bytes = ...,
+        staged_regions: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "length", b"length", "offset", b"offset", "region", b"region", "size", b"size", "span", b"span", "staged_regions", b"staged_regions"]) -> None: ...
+
+global___Placement = Placement
 
 @typing.final
 class Description(google.protobuf.message.Message):
@@ -143,6 +296,7 @@ class Summary(google.protobuf.message.Message):
     EXPERTS_FIELD_NUMBER: builtins.int
     BYTES_BY_SOURCE_FIELD_NUMBER: builtins.int
     TRANSFER_SECONDS_FIELD_NUMBER: builtins.int
+    BYTES_FROM_STORAGE_FIELD_NUMBER: builtins.int
     origin: builtins.str
     reason: builtins.str
     transport: builtins.str
@@ -153,6 +307,7 @@ class Summary(google.protobuf.message.Message):
     experts: builtins.str
     transfer_seconds: builtins.float
     """From the first request for a piece to the last verified one, or the time that storage was read."""
+    bytes_from_storage: builtins.int
     @property
     def bytes_by_source(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
@@ -167,8 +322,9 @@ class Summary(google.protobuf.message.Message):
         experts: builtins.str = ...,
         bytes_by_source: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         transfer_seconds: builtins.float = ...,
+        bytes_from_storage: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_by_source", b"bytes_by_source", "experts", b"experts", "origin", b"origin", "reason", b"reason", "seconds", b"seconds", "shard", b"shard", "transfer_seconds", b"transfer_seconds", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_by_source", b"bytes_by_source", "bytes_from_storage", b"bytes_from_storage", "experts", b"experts", "origin", b"origin", "reason", b"reason", "seconds", b"seconds", "shard", b"shard", "transfer_seconds", b"transfer_seconds", "transport", b"transport"]) -> None: ...
 
 global___Summary = Summary
 

@@ -24,6 +24,11 @@ class PeerServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Layout.FromString,
                 )
+        self.GetParts = channel.unary_unary(
+                '/modelexpress.v1.PeerService/GetParts',
+                request_serializer=modelexpress_dot_wire_dot_peer__pb2.PartsRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Parts.FromString,
+                )
         self.Lease = channel.unary_stream(
                 '/modelexpress.v1.PeerService/Lease',
                 request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
@@ -53,6 +58,13 @@ class PeerServiceServicer(object):
 
     def GetLayout(self, request, context):
         """The whole layout. Readers ask for it only to name a difference.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetParts(self, request, context):
+        """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,6 +103,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.GetLayout,
                     request_deserializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_peer__pb2.Layout.SerializeToString,
+            ),
+            'GetParts': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetParts,
+                    request_deserializer=modelexpress_dot_wire_dot_peer__pb2.PartsRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_peer__pb2.Parts.SerializeToString,
             ),
             'Lease': grpc.unary_stream_rpc_method_handler(
                     servicer.Lease,
@@ -148,6 +165,23 @@ class PeerService(object):
         return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/GetLayout',
             modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
             modelexpress_dot_wire_dot_peer__pb2.Layout.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetParts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/GetParts',
+            modelexpress_dot_wire_dot_peer__pb2.PartsRequest.SerializeToString,
+            modelexpress_dot_wire_dot_peer__pb2.Parts.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

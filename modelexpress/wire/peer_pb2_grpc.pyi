@@ -31,6 +31,12 @@ class PeerServiceStub:
     ]
     """The whole layout. Readers ask for it only to name a difference."""
 
+    GetParts: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.PartsRequest,
+        modelexpress.wire.peer_pb2.Parts,
+    ]
+    """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
+
     Lease: grpc.UnaryStreamMultiCallable[
         modelexpress.wire.peer_pb2.ShareRequest,
         modelexpress.wire.peer_pb2.LeaseEvent,
@@ -61,6 +67,12 @@ class PeerServiceAsyncStub:
         modelexpress.wire.peer_pb2.Layout,
     ]
     """The whole layout. Readers ask for it only to name a difference."""
+
+    GetParts: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.PartsRequest,
+        modelexpress.wire.peer_pb2.Parts,
+    ]
+    """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
 
     Lease: grpc.aio.UnaryStreamMultiCallable[
         modelexpress.wire.peer_pb2.ShareRequest,
@@ -96,6 +108,14 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelexpress.wire.peer_pb2.Layout, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Layout]]:
         """The whole layout. Readers ask for it only to name a difference."""
+
+    @abc.abstractmethod
+    def GetParts(
+        self,
+        request: modelexpress.wire.peer_pb2.PartsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.peer_pb2.Parts, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Parts]]:
+        """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
 
     @abc.abstractmethod
     def Lease(

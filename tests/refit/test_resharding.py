@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import modelexpress as mx
-from modelexpress.refit import boxes, delta
+from modelexpress.parts import boxes
+from modelexpress.refit import delta
 from modelexpress.refit.receiver.deferred import Replay, Trace
 from modelexpress.refit.run.catalog import Form
 from tests.refit.parties import Rollout, moe

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from sglang.srt.model_loader.loader import DefaultModelLoader, post_load_weights
@@ -12,21 +12,26 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.family import PartsRecord
 from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.caches import describe
-from modelexpress.engines.sglang.facts import SCOPE, experts_held, model_facts
+from modelexpress.engines.sglang.facts import PER_RANK, SCOPE, expert_layers, expert_maps, experts_held, library_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
 from modelexpress.errors import IdentityError, ModelExpressError, SettingsError, WeightsError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
-from modelexpress.load.vote import Ballot, vote
+from modelexpress.load.vote import Ballot, gather, vote
 from modelexpress.model.backup import Backup
-from modelexpress.model.build.record import Build, Leftovers, PlaceholderBuild, StorageBuild
+from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
 from modelexpress.model.contents import ModelContents
 from modelexpress.model.weights import Weights
+from modelexpress.parts.describe import Description
+from modelexpress.parts.feed import Feed
+from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 
@@ -47,6 +52,9 @@ class SglangAdapter:
         self._rotary: Backup | None = None
         self._holds_placeholders = False
         self._revision = ""
+        self.moves_experts: bool = get_exec().moe.enable_eplb and not model_config.is_draft_model
+        self._parts = PartsRecord(SCOPE, PER_RANK, expert_layers, self.moves_experts)
+        self.family = self
         self.can_read_storage = self._storage.has_weight_files()
         self._voters = _voters(model_config)
         self.is_leader = not (self._voters and self._voters.rank_in_group)
@@ -54,6 +62,9 @@ class SglangAdapter:
 
     def vote(self, ballot: Ballot) -> Ballot:
         return vote(self._groups, ballot)
+
+    def gather(self, data: bytes) -> list[bytes]:
+        return gather(self._groups, data)
 
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)
@@ -74,20 +85,39 @@ class SglangAdapter:
         # These may fail, so they come before a vote, and not in `prepare`, whose post-processing may hold collectives.
         ModelContents(self.model, SCOPE)
         # SGLang gives one rotary module to every model of the process, so a failed pull must not spoil it.
-        self._rotary = Backup.of_modules(private.ROTARY_CACHE.imported().values(), SCOPE)
+        self._back_up_rotary()
         return self.worker, identity, worker_rank()
+
+    def _back_up_rotary(self) -> None:
+        self._rotary = self._rotary or Backup.of_modules(private.ROTARY_CACHE.imported().values(), SCOPE)
 
     def claim_scope(self, *, was_refused: bool) -> str:
         return self._weights.layout.digest if self._weights and was_refused else ""
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
-        self._holds_placeholders = True
+        self._begin_placeholders()
         self._build = build = PlaceholderBuild(self.model, SCOPE, hints)
         with set_default_torch_dtype(self._model_config.dtype), build.trace:
             if not build.load_outline(self._device):
                 initialize_dummy_weights(self.model)
                 post_load_weights(self.model)
             DefaultModelLoader.postprocess_weights(self.model, self._device)
+        return self._discover_placeholders(build)
+
+    def prepare_parts(self, feed: Feed) -> tuple[Weights, Description]:
+        self._begin_placeholders()
+        self._build = build = OutlineBuild(self.model, SCOPE)
+        with set_default_torch_dtype(self._model_config.dtype), self._parts.feeding(self.model, build, feed):
+            DefaultModelLoader.postprocess_weights(self.model, self._device)
+        weights = self._discover_placeholders(build)
+        return weights, cast(Description, self.describe_loaded(weights))
+
+    def _begin_placeholders(self) -> None:
+        self._replace_used_model()
+        self._back_up_rotary()
+        self._holds_placeholders = True
+
+    def _discover_placeholders(self, build: PlaceholderBuild) -> Weights:
         self._weights = self._discover()
         build.require_filled_by(self._weights)
         return self._weights
@@ -106,8 +136,9 @@ class SglangAdapter:
         if isinstance(self._build, PlaceholderBuild):
             self._leftovers = self._build.undo()
         self._rotary = self._weights = self._build = None
+        self._parts.forget()
 
-    def read_storage(self, reason: str, *, to_share: bool) -> None:
+    def _replace_used_model(self) -> None:
         if self._holds_placeholders:
             reclaim(self._device)
             loader = DefaultModelLoader(self._load_config)
@@ -115,27 +146,48 @@ class SglangAdapter:
                 model_config=self._model_config, device_config=self._device_config
             )
             self._holds_placeholders = False
+
+    def read_storage(self, reason: str, *, to_share: bool) -> None:
+        self._replace_used_model()
         if to_share:
             with contextlib.suppress(ModelExpressError):
                 self._build = attempt(lambda: StorageBuild(self.model, SCOPE))
-        # A model with this method does there all that its loading derives, and a target calls just that.
-        build = None if hasattr(self.model, "post_load_weights") else self._build
-        with build.reading() if build else contextlib.nullcontext():
+        with contextlib.ExitStack() as following:
+            if self._build:
+                following.enter_context(self._build.reading())
+                following.enter_context(self._parts.following(self.model))
             self._storage.read_into(self.model, reason)
         self._leftovers.require_gone()
 
     def discover_loaded(self) -> Weights:
-        self._storage.require_revision(self._revision)
+        self.require_same_checkpoint()
         return self._discover()
+
+    def require_same_checkpoint(self) -> None:
+        self._storage.require_revision(self._revision)
+
+    def open_files(self, forms: Mapping[str, Form]) -> Files:
+        return self._storage.open_files(forms)
+
+    def describe_loaded(self, weights: Weights) -> Description | None:
+        return self._parts.describe(weights, self._build, self._model_facts()) if self._build else None
+
+    def _model_facts(self) -> dict[str, str]:
+        return {**library_facts(self._device), **self._storage.other_checkpoints(self.model)}
 
     def _discover(self) -> Weights:
         if self._build is None:
             raise WeightsError("the model could not be examined before it was filled")
-        facts = {**model_facts(self.model, self._device), **self._storage.other_checkpoints(self.model)}
-        return self._build.discover(facts)
+        return self._build.discover(
+            {**self._model_facts(), **expert_maps(self.model)}, self._parts.division(self.model)
+        )
 
     def hints(self) -> Mapping[str, str]:
-        return self._build.hints() if self._build else {}
+        hints = self._build.hints() if self._build else {}
+        # A model with this method does there all that its loading derives, and a target calls just that.
+        if hasattr(self.model, "post_load_weights"):
+            hints.pop("outline", None)
+        return hints
 
     def describe(self) -> tuple[str, str]:
         return describe_shard(), experts_held(self.model)

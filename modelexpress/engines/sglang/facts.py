@@ -1,6 +1,6 @@
 """What a built SGLang model says about itself, beyond its tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
@@ -10,6 +10,7 @@ from torch import nn
 from modelexpress.engines.models import platform_facts
 from modelexpress.engines.sglang import private
 from modelexpress.model.contents import Scope
+from modelexpress.parts.division import ExpertLayer
 from modelexpress.text import ranges
 
 SCOPE = Scope(
@@ -30,19 +31,41 @@ SCOPE = Scope(
 )
 
 
-def model_facts(model: nn.Module, device: torch.device) -> dict[str, str]:
-    facts = platform_facts(device, ["sglang-kernel", "flashinfer-python", "sgl-deep-gemm"])
+# In a layer of experts, these say how tokens reach the experts and how many there are, and not what their bytes mean.
+PER_RANK = r"\.(dispatcher)\b"
+
+
+def library_facts(device: torch.device) -> dict[str, str]:
+    return platform_facts(device, ["sglang-kernel", "flashinfer-python", "sgl-deep-gemm"])
+
+
+def expert_maps(model: nn.Module) -> dict[str, str]:
+    return {
+        f"the expert map of {name}": f"{ranges(held)}, slice {layer.moe_tp_rank}/{layer.moe_tp_size}"
+        for name, layer, held in _expert_layers(model)
+    }
+
+
+def expert_layers(model: nn.Module) -> list[ExpertLayer]:
+    placed, layers = get_global_expert_location_metadata(), []
     for name, layer, held in _expert_layers(model):
-        facts[f"the expert map of {name}"] = f"{held}, slice {layer.moe_tp_rank}/{layer.moe_tp_size}"
-    return facts
+        count = placed.num_logical_experts if placed else layer.num_experts - layer.num_fused_shared_experts
+        # Any slots after the routed ones hold shared experts.
+        slots = [*held, *range(count, count + layer.num_local_experts - len(held))]
+        # A model that supports EPLB has this method, on the block around its experts.
+        block = model.get_submodule(name.rpartition(".")[0])
+        rows = block.get_moe_weights() if hasattr(block, "get_moe_weights") else []  # type: ignore[operator]
+        has_plain_rows = all(len(row) == len(slots) and row.is_contiguous() for row in rows)
+        layers.append(ExpertLayer(name, slots, count, rows if has_plain_rows else []))
+    return layers
 
 
 def experts_held(model: nn.Module) -> str:
-    maps = list(dict.fromkeys(held for _, _, held in _expert_layers(model)))
+    maps = list(dict.fromkeys(ranges(held) for _, _, held in _expert_layers(model)))
     return " ".join(maps) if len(maps) <= 2 else "by-layer"
 
 
-def _expert_layers(model: nn.Module) -> Iterator[tuple[str, FusedMoE, str]]:
+def _expert_layers(model: nn.Module) -> Iterator[tuple[str, FusedMoE, Sequence[int]]]:
     """Each with the routed experts that it holds, in the order of its slots."""
     placed = get_global_expert_location_metadata()
     for name, layer in model.named_modules():
@@ -52,4 +75,4 @@ def _expert_layers(model: nn.Module) -> Iterator[tuple[str, FusedMoE, str]]:
             slots = range(first, first + count)
             if placed and layer.uses_expert_location:
                 slots = placed.physical_to_logical_map_cpu[layer.layer_id, slots.start : slots.stop].tolist()
-            yield name, layer, ranges(slots)
+            yield name, layer, slots

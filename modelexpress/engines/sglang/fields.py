@@ -35,11 +35,11 @@ _SECTIONS = [
             moe_a2a_backend moe_runner_backend flashinfer_mxfp4_moe_precision enable_w4a4_mxfp4_megamoe deepep_mode
             deepep_dispatcher_output_dtype flashinfer_a2a_dispatch_type fuseep_mode moe_ascend_ops_config@1.0
             disable_flashinfer_cutlass_moe_fp4_allgather ep_num_redundant_experts
-            disable_shared_experts_fusion enforce_shared_experts_fusion enable_waterfill
+            disable_shared_experts_fusion enforce_shared_experts_fusion enable_waterfill enable_eplb
         """,
         cause=_MOVING,
         forbids_sharing="""
-            enable_eplb elastic_ep_backend enable_elastic_expert_backup ep_join_mode enable_paged_experts kt_weight_path
+            elastic_ep_backend enable_elastic_expert_backup ep_join_mode enable_paged_experts kt_weight_path
         """,
         # The first two give the expert map, which is in the identity as it was resolved.
         others="""

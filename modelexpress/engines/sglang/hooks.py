@@ -1,6 +1,9 @@
 """SGLang tells a loader nothing after the load, so its scheduler's methods are wrapped."""
 
-from modelexpress.engines.patching import Arguments, Hooks, install
+import contextlib
+from collections.abc import Iterator
+
+from modelexpress.engines.patching import Arguments, Hooks, install, surround
 from modelexpress.engines.process import after_warm_up, before_sizing_caches, check, process, withdraw
 
 
@@ -33,9 +36,22 @@ UPDATER_HOOKS: Hooks = {
 }
 
 
+@contextlib.contextmanager
+def _moving_experts(arguments: Arguments) -> Iterator[None]:
+    placed = arguments["new_expert_location_metadata"]
+    slots = placed.num_local_physical_experts
+    with contextlib.ExitStack() as layers:
+        for layer in arguments["update_layer_ids"]:
+            experts = placed.physical_to_logical_map_cpu[layer].tolist()[arguments["rank"] * slots :][:slots]
+            layers.enter_context(process.moving(arguments["routed_experts_weights_of_layer"][layer], experts))
+        yield
+
+
 def install_hooks() -> None:
     # The scheduler's module imports the loader's.
+    from sglang.srt.eplb.expert_location_updater import ExpertLocationUpdater
     from sglang.srt.managers.scheduler import Scheduler, SchedulerWeightUpdaterManager
 
+    surround(ExpertLocationUpdater, "update", _moving_experts)
     install(SchedulerWeightUpdaterManager, UPDATER_HOOKS)
     install(Scheduler, {"init_memory_pools": (before_sizing_caches, None), "run_event_loop": (after_warm_up, None)})

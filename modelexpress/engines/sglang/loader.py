@@ -24,12 +24,15 @@ class MxModelLoader:
         """`model` is built but empty. After a failed pull, another is returned in its place."""
         try:
             from modelexpress.engines.sglang.adapter import SglangAdapter
+            from modelexpress.engines.sglang.facts import expert_layers
         except ImportError as error:
             raise SettingsError(f"this release of SGLang is not supported ({error}). Use 1.0 or 0.5.23.") from None
         adapter = SglangAdapter(self.load_config, model, model_config, device_config)
         adapter.install_caches()
         load = fill(adapter)
         load.finish()
+        if adapter.moves_experts:
+            process.follow_experts(adapter.model, load.share, expert_layers, adapter.gather)
         if load.share:
             process.watch(adapter.model, adapter.worker, load.share, install_hooks)
         return adapter.model.eval()

@@ -40,6 +40,7 @@ class TrtllmAdapter:
         self._tensors: dict[str, Any] = {}
         self._revision, self._was_read = "", False
         self.is_leader = self._ranks.is_leader
+        self.family = None
 
     @functools.cached_property
     def can_read_storage(self) -> bool:

@@ -1,10 +1,11 @@
 """vLLM tells a loader about sleep only from 0.35, and never about most reloads, so its worker's methods are wrapped."""
 
+import contextlib
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from modelexpress.engines.patching import Arguments, Hooks, install
+from modelexpress.engines.patching import Arguments, Hooks, install, surround
 from modelexpress.engines.process import after_warm_up, before_sizing_caches, check, process, withdraw
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import takes_refits
@@ -55,5 +56,17 @@ WORKER_HOOKS: Hooks = {
 }
 
 
+def _moving_experts(arguments: Arguments) -> contextlib.AbstractContextManager[None]:
+    rows = arguments["expert_weights"]
+    first = arguments["ep_rank"] * len(rows[0])
+    return process.moving(rows, arguments["new_indices"][first : first + len(rows[0])].tolist())
+
+
 def install_hooks(config: Any) -> None:
+    if config.parallel_config.enable_eplb:
+        from vllm.distributed.eplb import eplb_state, rebalance_execute
+
+        # Every rearrangement ends in this function, one layer at a time, and each module has its own name for it.
+        for module in (rebalance_execute, eplb_state):
+            surround(module, "move_from_buffer", _moving_experts)
     install(resolve_obj_by_qualname(config.parallel_config.worker_cls), WORKER_HOOKS)

@@ -12,6 +12,7 @@ from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.caches import describe
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import is_draft, takes_refits
+from modelexpress.engines.vllm.identity.facts import expert_layers
 from modelexpress.engines.vllm.load.adapter import VllmAdapter
 from modelexpress.engines.vllm.load.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
@@ -46,6 +47,8 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
         model = adapter.finish()
         if versions:
             versions.attach(model)
+        if adapter.moves_experts:
+            process.follow_experts(model, load.share, expert_layers, adapter.gather)
         if load.share:
             process.watch(model, adapter.worker, load.share, lambda: install_hooks(vllm_config))
         return model.eval()

@@ -9,7 +9,7 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.identity.derive import is_draft, topology_of
 from modelexpress.errors import IdentityError, RefitError
 from modelexpress.identity.topology import Position
-from modelexpress.load.vote import Ballot, vote
+from modelexpress.load.vote import Ballot, gather, vote
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ class Ranks:
             del groups["pp"]  # Only the last stage loads a draft.
         if not across_dp:
             del groups["dp"]
-        if config.parallel_config.enable_elastic_ep:
-            groups = {}  # It is never shared, and its late joiners load without us.
+        if config.parallel_config.enable_elastic_ep and config.load_config.load_format == "dummy":
+            groups = {}  # This rank joins a running replica, whose other ranks loaded long ago.
         self.is_leader = not any(group.rank_in_group for group in groups.values())
         self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
 
@@ -39,6 +39,9 @@ class Ranks:
                 raise
             lost = f"a rank of this replica has died or hangs, so restart the replica: {error}"
             raise RefitError(lost, kind=LOST_RANK) from None
+
+    def gather(self, data: bytes) -> list[bytes]:
+        return gather(self._groups, data)
 
     def attempt(self, step: Callable[[], T]) -> T:
         return attempt(step)

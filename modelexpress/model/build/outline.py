@@ -3,14 +3,18 @@
 Some models create or drop tensors as they read those. A target gets the same model by loading made-up ones.
 """
 
+import base64
 import contextlib
+import json
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from modelexpress import limits
 from modelexpress.model.contents import ModelContents
 
 # One list for each call of `load_weights`.
@@ -22,20 +26,25 @@ _VALUE = 2**-7
 
 
 @contextlib.contextmanager
-def recording(model: nn.Module, outline: Outline, after_each_call: Callable[[], None]) -> Iterator[None]:
+def recording(
+    model: nn.Module,
+    outline: Outline,
+    around_each_call: Callable[[], contextlib.AbstractContextManager[None]],
+    on_tensor: Callable[[str, torch.Tensor], None] = lambda name, tensor: None,
+) -> Iterator[None]:
     load_weights, own = getattr(model, "load_weights", None), vars(model).get("load_weights")
 
     def noted(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         outline.append(entries := [])
         for name, tensor in weights:
             entries.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)))
+            on_tensor(name, tensor)
             yield name, tensor
 
     def load_and_note(weights: Iterable[tuple[str, torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
         given = noted(weights) if isinstance(weights, Iterator) else list(noted(weights))
-        loaded = load_weights(given, *args, **kwargs)  # type: ignore[misc]
-        after_each_call()
-        return loaded
+        with around_each_call():
+            return load_weights(given, *args, **kwargs)  # type: ignore[misc]
 
     vars(model)["load_weights"] = load_and_note
     try:
@@ -47,10 +56,22 @@ def recording(model: nn.Module, outline: Outline, after_each_call: Callable[[], 
 
 def made_up(entries: list[tuple[str, str, list[int]]], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
     for name, dtype_name, shape in entries:
-        dtype = getattr(torch, dtype_name)
-        value = torch.tensor(_VALUE if dtype.is_floating_point else 0, device="cpu").to(dtype)
-        is_small = math.prod(shape) * dtype.itemsize <= _LARGEST_REAL_BYTES
+        value = made_up_value(dtype_name)
+        is_small = math.prod(shape) * value.element_size() <= _LARGEST_REAL_BYTES
         yield name, value.expand(shape).clone() if is_small else value.to(device).expand(shape)
+
+
+def made_up_value(dtype_name: str) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name)
+    return torch.tensor(_VALUE if dtype.is_floating_point else 0, device="cpu").to(dtype)
+
+
+def pack(value: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+
+
+def unpack(text: str | None) -> Any:
+    return json.loads(zlib.decompressobj().decompress(base64.b64decode(text), limits.MESSAGE_BYTES)) if text else []
 
 
 def structure(contents: ModelContents) -> dict[str, object]:

@@ -1,26 +1,23 @@
 """What an engine's adapter notes between a model's construction and its discovery, on a source and on a target."""
 
-import base64
 import contextlib
 import gc
-import json
-import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import nn
 
-from modelexpress import limits
 from modelexpress.errors import LoadError, ModelExpressError, WeightsError
 from modelexpress.model.build.outline import (
     Outline,
     deferred_layers,
     has_hollow_parameters,
     made_up,
+    pack,
     recording,
     structure,
+    unpack,
 )
 from modelexpress.model.build.surroundings import Surroundings
 from modelexpress.model.build.trace import Survivor, Trace
@@ -28,7 +25,7 @@ from modelexpress.model.build.untouched import Untouched, digests
 from modelexpress.model.contents import ModelContents, Scope, join
 from modelexpress.model.discover import collector_paused, from_contents
 from modelexpress.model.scalars import Baseline
-from modelexpress.model.weights import Weights
+from modelexpress.model.weights import Divide, Weights
 
 
 class Build:
@@ -47,12 +44,16 @@ class Build:
         """Wraps the reading of the checkpoint."""
         return contextlib.nullcontext()
 
-    def discover(self, facts: Mapping[str, str], *, whole: bool = False) -> Weights:
+    def discover(self, facts: Mapping[str, str], divide: Divide | None = None, *, whole: bool = False) -> Weights:
         """With `whole`, nothing is left out because this load did not touch it."""
-        facts = {**facts, **self._surroundings.facts()}
+        facts = {**facts, **self.outside_facts()}
         with collector_paused():
             self._examine_loaded(contents := ModelContents(self._model, self._scope))
-            return from_contents(contents, self.baseline, facts, () if whole else self._left_out)
+            return from_contents(contents, self.baseline, facts, () if whole else self._left_out, divide)
+
+    def outside_facts(self) -> dict[str, str]:
+        """What loading has left in the classes and globals of the model's code."""
+        return self._surroundings.facts()
 
     def _examine_loaded(self, contents: ModelContents) -> None:
         """Shares discovery's walk, which is slow for a large model."""
@@ -60,7 +61,7 @@ class Build:
     def hints(self, *, whole: bool = False) -> dict[str, str]:
         """What a target needs in order to build and discover the same."""
         values = {"left_out": [] if whole else sorted(self._left_out), "outline": self._outline}
-        return {name: _pack(value) for name, value in values.items() if value}
+        return {name: pack(value) for name, value in values.items() if value}
 
 
 class StorageBuild(Build):
@@ -76,7 +77,9 @@ class StorageBuild(Build):
     def reading(self) -> contextlib.AbstractContextManager[None]:
         outline: Outline = []
 
-        def keep_outline_if_needed() -> None:
+        @contextlib.contextmanager
+        def keep_outline_if_needed() -> Iterator[None]:
+            yield
             # A model that cannot be examined still loads, and discovery then says why it is not shared.
             with contextlib.suppress(ModelExpressError):
                 changes = structure(ModelContents(self._model, self._scope)).items() ^ self._structure.items()
@@ -103,8 +106,8 @@ class PlaceholderBuild(Build):
 
     def _examine(self, contents: ModelContents) -> None:
         super()._examine(contents)
-        self._left_out = frozenset(_unpack(self._hints.get("left_out")))
-        self._outline = _unpack(self._hints.get("outline"))
+        self._left_out = frozenset(unpack(self._hints.get("left_out")))
+        self._outline = unpack(self._hints.get("outline"))
         self._as_constructed = digests(contents.tensors, self._left_out)
         self.trace.mark(contents.tensors[name] for name in contents.checkpointed)
 
@@ -117,6 +120,7 @@ class PlaceholderBuild(Build):
                 for owner, name in contents.dropped_by_name
                 if name in suspects and _has_data(getattr(contents.owners[owner], name, None))
             ]
+        super()._examine_loaded(contents)
 
     def load_outline(self, device: torch.device) -> bool:
         """Returns False if the source sent none, in which case the engine's own placeholders will do."""
@@ -144,6 +148,14 @@ class PlaceholderBuild(Build):
         return Leftovers(self._survivors)
 
 
+class OutlineBuild(PlaceholderBuild, StorageBuild):
+    """For a rank that has no source of its own layout to take hints from. It reads placeholders in the place of a
+    checkpoint, and learns for itself what a storage load would."""
+
+    def __init__(self, model: nn.Module, scope: Scope) -> None:
+        super().__init__(model, scope, {})
+
+
 class Leftovers(list[Survivor]):
     """Values made from placeholders that something outside a discarded model may have kept."""
 
@@ -162,11 +174,3 @@ class Leftovers(list[Survivor]):
 def _has_data(value: object) -> bool:
     """Real scratch space, such as a kernel's locks, starts as zeros."""
     return bool(value.any()) if isinstance(value, torch.Tensor | np.ndarray) else isinstance(value, int | list | tuple)
-
-
-def _pack(value: object) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
-
-
-def _unpack(text: str | None) -> Any:
-    return json.loads(zlib.decompressobj().decompress(base64.b64decode(text), limits.MESSAGE_BYTES)) if text else []

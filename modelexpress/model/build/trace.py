@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelexpress.model.weights import Weights
 
-_TORCH_AND_WE = (str(Path(torch.__file__).parent), __file__)
+_TORCH_AND_WE = (str(Path(torch.__file__).parent), __file__, str(Path(__file__).parents[2] / "parts"))
 # These methods hand values to Python without an operation that a mode could see.
 _UNSEEN_EXITS = frozenset({"numpy", "tolist"})
 
@@ -48,7 +48,7 @@ class Trace(TorchDispatchMode):
 
     def mark(self, tensors: Iterable[torch.Tensor]) -> None:
         origin = ""
-        for storage in _storages(tensors):
+        for storage in storages(tensors):
             if storage not in self._origins:
                 self._origins[storage] = origin = origin or _calling_line()
 
@@ -63,7 +63,7 @@ class Trace(TorchDispatchMode):
             else [*args, *kwargs.values()]
         )
         # Layers that have no memory at first get their placeholders from this operation.
-        if name == "uniform_" or (not takes_only_the_shape and any(s in self._origins for s in _storages(given))):
+        if name == "uniform_" or (not takes_only_the_shape and any(s in self._origins for s in storages(given))):
             values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
             written = [
                 values.get(argument.name)
@@ -90,7 +90,7 @@ class Trace(TorchDispatchMode):
         suspects = self._not_wholly_in(filled)
         views: dict[torch.UntypedStorage, list[torch.Tensor]] = {storage: [] for storage in suspects}
         for tensor in [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)] if views else ():
-            for storage in _storages([tensor]):
+            for storage in storages([tensor]):
                 views.get(storage, []).append(tensor)
         found = []
         for storage, tensors in views.items():
@@ -121,12 +121,12 @@ class _Filled:
         return not nbytes or (index >= 0 and address + nbytes <= self._ends[index])
 
 
-def _storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
+def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _storages(value)
+            yield from storages(value)
         elif hasattr(value, "__tensor_flatten__"):
-            yield from _storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
+            yield from storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
         elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             with torch._C.DisableTorchFunction():
                 has_memory = value.layout == torch.strided and not value.is_meta and torch._C._has_storage(value)

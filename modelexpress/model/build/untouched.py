@@ -20,18 +20,18 @@ class Untouched:
 
     def __init__(self, contents: ModelContents) -> None:
         self._before = []
-        for views in _by_storage(contents.tensors).values():
+        for views in by_storage(contents.tensors).values():
             if not views.keys() & contents.checkpointed:
-                memory = _bytes_of(next(iter(views.values())))
-                self._before.append((memory, _places(views), _digest(memory), _trap_writes(memory)))
+                memory = bytes_of(next(iter(views.values())))
+                self._before.append((memory, _places(views), digest_of(memory), _trap_writes(memory)))
 
     def names(self, contents: ModelContents) -> frozenset[str]:
         """Once loading has ended. Memory counts only if every name that viewed it still does, and no other."""
-        now, found = _by_storage(contents.tensors), set[str]()
+        now, found = by_storage(contents.tensors), set[str]()
         for memory, places, digest, is_trapped in self._before:
             was_written = is_trapped and not torch._C._is_cow_tensor(memory)  # type: ignore[attr-defined]
             memory.data_ptr()  # This clears the copy-on-write mark. The clone is gone, so nothing is copied.
-            if not was_written and _places(now.get(_storage_id(memory), {})) == places and _digest(memory) == digest:
+            if not was_written and _places(now.get(_storage_id(memory), {})) == places and digest_of(memory) == digest:
                 found.update(places)
         self._before.clear()
         return frozenset(found)
@@ -55,7 +55,7 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return storage._cdata if storage.resizable() else storage.data_ptr()
 
 
-def _by_storage(tensors: Mapping[str, torch.Tensor]) -> dict[int, dict[str, torch.Tensor]]:
+def by_storage(tensors: Mapping[str, torch.Tensor]) -> dict[int, dict[str, torch.Tensor]]:
     groups: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor):
@@ -67,11 +67,11 @@ def _places(views: Mapping[str, torch.Tensor]) -> dict[str, object]:
     return {name: (t.dtype, t.shape, t.stride(), t.storage_offset()) for name, t in views.items()}
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _digest(memory: torch.Tensor) -> int:
+def digest_of(memory: torch.Tensor) -> int:
     digest = xxhash.xxh3_128()
     for step in memory.split(_STEP):
         digest.update(step.to("cpu", copy=True).numpy())
@@ -81,6 +81,6 @@ def _digest(memory: torch.Tensor) -> int:
 def digests(tensors: Mapping[str, torch.Tensor], names: Collection[str]) -> dict[str, int]:
     """Of the memory behind each of these names. Many layers may name one table, which is read once."""
     found: dict[str, int] = {}
-    for views in _by_storage({name: tensors[name] for name in names if name in tensors}).values():
-        found |= dict.fromkeys(views, _digest(_bytes_of(next(iter(views.values())))))
+    for views in by_storage({name: tensors[name] for name in names if name in tensors}).values():
+        found |= dict.fromkeys(views, digest_of(bytes_of(next(iter(views.values())))))
     return found

@@ -10,13 +10,14 @@ from modelexpress.errors import LoadError, RefitError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.memory import host_buffer
 from modelexpress.model.weights import Weights
+from modelexpress.parts.boxes import Box
 from modelexpress.pieces.manifest import Manifest
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.xxh3 import DIGEST_BYTES
 from modelexpress.pull.loop import Pull
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.pull.progress import Receipts
 from modelexpress.refit import delta, packing
-from modelexpress.refit.boxes import Box
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.run.catalog import Catalog
@@ -36,6 +37,7 @@ class _Parts:
         named = {f"the bundle of trainer rank {rank:6}": buffer for rank, buffer in self.buffers.items()}
         self.weights = Weights(named, {}, apart=True)
         self.pieces = dict(zip(self.ranks, self.weights.pieces.parts, strict=True))
+        self.overlaps = {rank: Overlap.of_span(self.weights, span) for span, rank in enumerate(self.ranks)}
 
     def manifest(self, offers: _Offers) -> Manifest:
         for rank, pieces in self.pieces.items():
@@ -103,7 +105,7 @@ class ReceiveBuffer:
     ) -> None:
         trust = self._worker.trust
         identity = SourceIdentity(model_name=publication.run, revision=publication.revision)
-        sources = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, n) for n, r in enumerate(parts.ranks)]
+        sources = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, parts.overlaps[r]) for r in parts.ranks]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
         try:

@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from modelexpress.errors import RefitError
-from modelexpress.refit import boxes
-from modelexpress.refit.boxes import Box
+from modelexpress.parts import boxes
+from modelexpress.parts.boxes import Box
 from modelexpress.refit.run.catalog import Form
 
 _Arguments = tuple[Any, ...]

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from modelexpress.errors import RefitError, SourceError
-from modelexpress.refit import boxes
-from modelexpress.refit.boxes import Box
+from modelexpress.parts import boxes
+from modelexpress.parts.boxes import Box
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.receiver.buffer import ReceiveBuffer

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from modelexpress.errors import RefitError
-from modelexpress.refit import boxes
+from modelexpress.parts import boxes
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.run.catalog import Catalog
 from modelexpress.refit.run.trainer_client import TrainerClient

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from modelexpress.errors import RefitError
-from modelexpress.refit import boxes
-from modelexpress.refit.boxes import Box
+from modelexpress.parts import boxes
+from modelexpress.parts.boxes import Box
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.slices import OwnedSlice
 

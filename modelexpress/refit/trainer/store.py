@@ -14,7 +14,8 @@ from modelexpress.errors import LimitError, RefitError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.memory import host_buffer
 from modelexpress.model.weights import Weights
-from modelexpress.refit import boxes, delta, packing
+from modelexpress.parts import boxes
+from modelexpress.refit import delta, packing
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.slices import OwnedSlice, is_whole, own_part, shared_copy
 from modelexpress.refit.trainer.checksums import Checksums

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
 from modelexpress import p2p_pb2
+from modelexpress.registry import labels
 from modelexpress.swarm.claim import Claim
 from modelexpress.swarm.members import Member, SwarmMembers
 
@@ -30,11 +31,13 @@ class Entry(NamedTuple):
 
     @property
     def indexes(self) -> list[str]:
-        ref = self.ref
+        ref, family = self.ref, self.ref.topology.get(labels.FAMILY)
         return [
             Index.ALL,
             Index.model(ref.model_name),
             Index.source(ref.mx_source_id),
+            # A family's identity has no parallel sizes, so listing by it finds the workers of all its layouts.
+            *([Index.source(family)] if family and family != ref.mx_source_id else []),
             Index.shard(ref.mx_source_id, ref.worker_rank),
             Index.worker(ref.mx_source_id, ref.worker_id),
         ]

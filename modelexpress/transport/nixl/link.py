@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from modelexpress.errors import ConnectionLostError, SourceError
+from modelexpress.pieces.fragments import Ints
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.pieces.regions import HostMemory
 from modelexpress.pieces.store import PieceStore
 from modelexpress.text import rate_text
@@ -112,25 +114,26 @@ class NixlLink:
     transport = "nixl"
     lanes = LANES  # One reads while the other verifies.
 
-    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer, part: int | None = None) -> None:
-        spans, backend = reader.store.spans, backend_name(reader.settings)
+    def __init__(self, reader: NixlReader, offer: peer_pb2.NixlOffer, overlap: Overlap | None = None) -> None:
+        store, backend = reader.store, backend_name(reader.settings)
         if offer.backend != backend:
             raise SourceError(
                 f"it uses NIXL's {offer.backend} back end, and this worker {backend}. Set MX_NIXL_BACKEND."
             )
-        held = slice(None) if part is None else slice(part, part + 1)
-        if len(offer.addresses) != 8 * len(spans.address[held]) or len(offer.devices) != len(reader.store.regions):
+        overlap = overlap or Overlap.whole(store)
+        regions = overlap.placement.region
+        if len(offer.addresses) != 8 * regions.size or len(offer.devices) != regions.max(initial=-1) + 1:
             raise SourceError("its NIXL offer does not fit its layout")
         self._reader, self._metadata, self._pieces = reader, offer.agent, reader.store.pieces
         self._stop_at = float("inf")
         self._left_unfinished: set[Agent] = set()
         self._has_rdma = offer.reach.rdma
         self._busy_seconds, self._moved_before = 0.0, reader.moved
+        cut, ours = store.pieces, np.array(_device_indexes(store))[store.spans.region]
         with reader.using(self._metadata):
-            self._local = _descriptors(reader.store, spans.address.astype(np.uint64), _device_indexes(reader.store))
-        theirs = np.zeros(len(spans.address), np.uint64)
-        theirs[held] = np.frombuffer(offer.addresses, "<u8")
-        self._remote = _descriptors(reader.store, theirs, offer.devices)
+            self._local = _descriptors(store.spans.address, ours, cut.span, cut.offset, cut.length)
+        theirs = np.frombuffer(offer.addresses, "<i8"), np.array(offer.devices)[regions]
+        self._remote = _descriptors(*theirs, *overlap.places(cut), cut.length)
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         for region, group in self._pieces.by_region(pieces):
@@ -204,9 +207,6 @@ def _device_indexes(store: PieceStore) -> list[int]:
     return [region.device.index for region in store.regions]
 
 
-def _descriptors(store: PieceStore, addresses: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
-    """A row for each fragment: address, length, device."""
-    pieces = store.pieces
-    device = np.array(indexes, np.uint64)[store.spans.region[pieces.span]]
-    start = addresses[pieces.span] + pieces.offset.astype(np.uint64)
-    return np.stack([start, pieces.length.astype(np.uint64), device], axis=1)
+def _descriptors(addresses: Ints, devices: Ints, span: Ints, offset: Ints, length: Ints) -> np.ndarray:
+    """A row for each fragment: address, length, device. The first two arguments have an entry for each span."""
+    return np.stack([addresses[span] + offset, length, devices[span]], axis=1).astype(np.uint64)

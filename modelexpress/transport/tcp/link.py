@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from modelexpress.access import tls
 from modelexpress.errors import ConnectionLostError, SourceError
 from modelexpress.pieces.channels import ChannelPool
+from modelexpress.pieces.overlap import Overlap
 from modelexpress.settings import Settings
 from modelexpress.transport.tcp.server import MAGIC, MOST_LANES
 from modelexpress.transport.tcp.sockets import fill, prepare, receive, secured, send, shut
@@ -21,17 +22,22 @@ class TcpLink:
     lanes = MOST_LANES if len(os.sched_getaffinity(0)) >= MOST_LANES else 2
 
     def __init__(
-        self, host: str, offer: peer_pb2.TcpOffer, settings: Settings, channels: ChannelPool, first: int = 0
+        self,
+        host: str,
+        offer: peer_pb2.TcpOffer,
+        settings: Settings,
+        channels: ChannelPool,
+        overlap: Overlap | None = None,
     ) -> None:
-        """`first` is our number for the source's first piece."""
-        self._channels, self._first = channels, first
+        self._channels, self._overlap = channels, overlap
         self._stall = settings.stall_timeout
         with contextlib.ExitStack() as opened:
             self._sockets = [opened.enter_context(_connect(host, offer, settings)) for _ in range(self.lanes)]
             opened.pop_all()
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
-        sock, theirs = self._sockets[lane], [piece - self._first for piece in pieces]
+        sock = self._sockets[lane]
+        theirs = [self._overlap.their_number[piece] for piece in pieces] if self._overlap else pieces
         try:
             with self._channels.borrow() as channels:
                 send(sock, [memoryview(struct.pack(f"<I{len(pieces)}I", len(pieces), *theirs))], self._stall)

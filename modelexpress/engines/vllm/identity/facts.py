@@ -1,5 +1,7 @@
 """What a built vLLM model says about itself, beyond its tensors."""
 
+import contextlib
+
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -7,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from modelexpress.engines.models import platform_facts
 from modelexpress.engines.vllm import private
 from modelexpress.model.contents import Scope
+from modelexpress.parts.division import ExpertLayer
 from modelexpress.text import ranges
 
 SCOPE = Scope(
@@ -29,8 +32,16 @@ SCOPE = Scope(
 )
 
 
-def model_facts(model: nn.Module, device: torch.device) -> dict[str, str]:
-    facts = platform_facts(device, ["flashinfer-python", "deep-gemm", "zentorch"])
+# In a layer of experts, these say how tokens reach the experts and how many there are, and not what their bytes mean.
+PER_RANK = r"\.(prepare_finalize|moe_parallel_config)\b"
+
+
+def library_facts(device: torch.device) -> dict[str, str]:
+    return platform_facts(device, ["flashinfer-python", "deep-gemm", "zentorch"])
+
+
+def expert_maps(model: nn.Module) -> dict[str, str]:
+    facts = {}
     for name, layer in _expert_layers(model):
         parallel = layer.moe_config.moe_parallel_config
         facts[f"the expert map of {name}"] = f"{ranges(_held(layer))}, slice {parallel.tp_rank}/{parallel.tp_size}"
@@ -39,6 +50,23 @@ def model_facts(model: nn.Module, device: torch.device) -> dict[str, str]:
 
 def experts_held(model: nn.Module) -> str:
     return " ".join(dict.fromkeys(ranges(_held(layer)) for _, layer in _expert_layers(model)))
+
+
+def expert_layers(model: nn.Module) -> list[ExpertLayer]:
+    layers = []
+    for name, layer in _expert_layers(model):
+        count, slots = layer.moe_config.num_logical_experts, layer.global_num_experts
+        # Redundant slots start as copies of the first experts. Any slots after those hold shared experts.
+        held = [slot % count if slot < slots else count + slot - slots for slot in _held(layer)]
+        layers.append(ExpertLayer(name, held, count, _movable(layer, len(held))))
+    return layers
+
+
+def _movable(layer: RoutedExperts, slots: int) -> list[torch.Tensor]:
+    with contextlib.suppress(AssertionError, RuntimeError):  # That is how vLLM says that a tensor has no plain rows.
+        if layer.quant_method.supports_eplb and layer.local_num_experts == slots:
+            return list(layer.get_expert_weights())
+    return []
 
 
 def _expert_layers(model: nn.Module) -> list[tuple[str, RoutedExperts]]:

@@ -16,7 +16,6 @@ _SHARDING = """
     tensor_parallel_size pipeline_parallel_size data_parallel_size prefill_context_parallel_size
     enable_expert_parallel rank data_parallel_rank decode_context_parallel_size dcp_q_replicate worker_cls
 """
-# The first three matter only together with a setting that moves experts.
 _NO_EFFECT = """
     eplb_config fault_tolerance_config elastic_ep_max_dp_size
     world_size is_moe_model _all2all_backend_auto_one_sided enable_ep_weight_filter
@@ -37,11 +36,12 @@ def _forbidding(path: str, names: str, cause: str, only_for: str = "") -> Sectio
     return Section(path, forbids_sharing=names, cause=cause, harmless=(None, False), only_for=only_for)
 
 
-_MOVING, _OUTSIDE = "{} moves experts while serving", "engram {} keeps weights off the device"
+_RELOADING, _OUTSIDE = "{} reloads experts while serving", "engram {} keeps weights off the device"
 _SECTIONS = [
     Section("parallel_config", others=_SHARDING + _NO_EFFECT),
-    _forbidding("parallel_config", MOVES_EXPERTS, _MOVING),
-    _forbidding("speculative_config", "draft_enable_eplb@0.35", _MOVING, only_for="draft"),
+    _forbidding("parallel_config", "enable_fault_tolerance", _RELOADING),
+    Section("parallel_config", "enable_eplb enable_elastic_ep", only_for="moe"),
+    Section("parallel_config.eplb_config", "num_redundant_experts", only_for="moe"),
     _forbidding("engram_config", "cpu_offload dp_shared_memory disk_offload@0.34", _OUTSIDE),
     Section("offload_config", "offload_backend"),
     Section("offload_config.uva", "cpu_offload_gb cpu_offload_params"),
@@ -70,7 +70,8 @@ _SECTIONS = [
     Section(
         "speculative_config",
         """method draft_tensor_parallel_size quantization moe_backend attention_backend kv_cache_dtype
-        draft_lm_head_quantization@0.33 draft_decode_context_parallel_size@0.34 subfolder@0.35""",
+        draft_lm_head_quantization@0.33 draft_decode_context_parallel_size@0.34 subfolder@0.35
+        draft_enable_eplb@0.35""",
         only_for="draft",
         prefix="draft.",
     ),

@@ -11,21 +11,33 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
+from modelexpress.engines.family import PartsRecord
 from modelexpress.engines.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import is_draft, source_identity, takes_refits, topology_of
-from modelexpress.engines.vllm.identity.facts import SCOPE, experts_held, model_facts
+from modelexpress.engines.vllm.identity.facts import (
+    PER_RANK,
+    SCOPE,
+    expert_layers,
+    expert_maps,
+    experts_held,
+    library_facts,
+)
 from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.load.storage import Storage
 from modelexpress.engines.vllm.load.undo import BuildMarks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.errors import ModelExpressError, WeightsError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
-from modelexpress.model.build.record import Build, Leftovers, PlaceholderBuild, StorageBuild
+from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
 from modelexpress.model.discover import FirstLoad, rediscover
 from modelexpress.model.weights import Weights
+from modelexpress.parts.describe import Description
+from modelexpress.parts.feed import Feed
+from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker
 
 
@@ -41,6 +53,9 @@ class VllmAdapter(Ranks):
         self._leftovers = Leftovers()
         self._weights: Weights | None = None
         self._revision = ""
+        self.moves_experts: bool = config.parallel_config.enable_eplb and model_config.is_moe
+        self._parts = PartsRecord(SCOPE, PER_RANK, expert_layers, self.moves_experts)
+        self.family = self if storage.is_a_checkpoint else None
         self.can_read_storage = storage.has_weight_files()
         self.start_limit = _start_limit(config)
 
@@ -55,20 +70,37 @@ class VllmAdapter(Ranks):
         return self._weights.layout.digest if self._weights and was_refused else ""
 
     def prepare(self, hints: Mapping[str, str]) -> Weights:
+        def load_placeholders(model: nn.Module, tracing: contextlib.ExitStack) -> None:
+            self._build = build = PlaceholderBuild(model, SCOPE, hints)
+            tracing.enter_context(build.trace)
+            if not build.load_outline(self._device):
+                self._dummy_loader().load_weights(model, self._model_config)
+            if hints.get("head") == "own":
+                _keep_head_apart(model, self._model_config)
+
+        return self._prepare_with(load_placeholders)
+
+    def prepare_parts(self, feed: Feed) -> tuple[Weights, Description]:
+        def load_from_feed(model: nn.Module, tracing: contextlib.ExitStack) -> None:
+            self._build = build = OutlineBuild(model, SCOPE)
+            tracing.enter_context(self._parts.feeding(model, build, feed))
+
+        weights = self._prepare_with(load_from_feed)
+        return weights, cast(Description, self.describe_loaded(weights))
+
+    def _dummy_loader(self) -> Any:
+        return DummyModelLoader(type(self._config.load_config)(load_format="dummy"))
+
+    def _prepare_with(self, load: Callable[[nn.Module, contextlib.ExitStack], None]) -> Weights:
+        """What `load` puts on the stack lasts until the end of post-processing."""
         self._marks = BuildMarks(self._config, self._model_config)
-        loader = DummyModelLoader(type(self._config.load_config)(load_format="dummy"))
-        load_dummies = loader.load_weights
         with contextlib.ExitStack() as tracing:
 
-            def load_placeholders(model: nn.Module, model_config: Any) -> None:
-                self._model, self._build = model, (build := PlaceholderBuild(model, SCOPE, hints))
-                tracing.enter_context(build.trace)
-                if not build.load_outline(self._device):
-                    load_dummies(model, model_config)
-                if hints.get("head") == "own":
-                    _keep_head_apart(model, model_config)
+            def load_weights(model: nn.Module, model_config: Any) -> None:
+                self._model = model
+                load(model, tracing)
 
-            self._load_to_share(loader, load_placeholders)
+            self._load_to_share(self._dummy_loader(), load_weights)
         self._update_offloader()
         self._weights = self.discover()
         cast(PlaceholderBuild, self._build).require_filled_by(self._weights)
@@ -85,7 +117,11 @@ class VllmAdapter(Ranks):
             kind = StorageBuild if self._storage.is_a_checkpoint else Build
             with contextlib.suppress(ModelExpressError):
                 self._build = attempt(lambda: kind(model, SCOPE))
-            with self._build.reading() if self._build else contextlib.nullcontext():
+            with contextlib.ExitStack() as following:
+                if self._build:
+                    following.enter_context(self._build.reading())
+                if self._build and self.family and to_share:
+                    following.enter_context(self._parts.following(model))
                 load_weights(model, model_config)
 
         if to_share or takes_refits(self._config, self._model_config):
@@ -121,7 +157,7 @@ class VllmAdapter(Ranks):
         return self._model
 
     def discover_loaded(self) -> Weights:
-        self._storage.require_revision(self._revision)
+        self.require_same_checkpoint()
         self._update_offloader()
         return self.discover()
 
@@ -132,18 +168,30 @@ class VllmAdapter(Ranks):
         return self._build
 
     def discover(self, *, whole: bool = False) -> Weights:
-        build = self._examined
-        facts = {**model_facts(self._built, self._device), **self._storage.other_checkpoints(self._built)}
+        facts = {**self._model_facts(), **expert_maps(self._built)}
+        weights = self._examined.discover(facts, self._parts.division(self._built), whole=whole)
+        refuse_opaque(weights)
+        return weights
+
+    def _model_facts(self) -> dict[str, str]:
+        facts = {**library_facts(self._device), **self._storage.other_checkpoints(self._built)}
         if is_draft(self._config, self._model_config):
             # The runner decides which of the main model's tensors take the place of the draft's own.
             # From 0.34 there is only V2, and no such field. The identity keeps releases apart.
             facts["the model runner"] = "V2" if getattr(self._config, "use_v2_model_runner", True) else "V1"
-        weights = build.discover(facts, whole=whole)
-        refuse_opaque(weights)
-        return weights
+        return facts
+
+    def describe_loaded(self, weights: Weights) -> Description | None:
+        return self._parts.describe(weights, self._examined, self._model_facts())
+
+    def open_files(self, forms: Mapping[str, Form]) -> Files:
+        return self._storage.open_files(forms)
+
+    def require_same_checkpoint(self) -> None:
+        self._storage.require_revision(self._revision)
 
     def rediscover(self, first: FirstLoad) -> Weights:
-        return rediscover(self._built, SCOPE, self._examined.baseline, first)
+        return rediscover(self._built, SCOPE, self._examined.baseline, first, self._parts.division(self._built))
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -180,6 +228,7 @@ class VllmAdapter(Ranks):
         if isinstance(self._build, PlaceholderBuild):
             self._leftovers = self._build.undo()
         self._packing.forget()
+        self._parts.forget()
         self._marks = self._model = self._build = self._weights = None
         reclaim(self._device)
 
