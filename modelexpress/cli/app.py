@@ -75,11 +75,15 @@ def verify(
             "--api-key and --served-model-name then take one value for both, or one for each.",
         ),
     ] = None,
+    source_flags: Annotated[str, typer.Option(metavar="FLAGS", help="More `vllm serve` flags, for the source.")] = "",
+    target_flags: Annotated[str, typer.Option(metavar="FLAGS", help="The same for the target, such as '-tp 2'.")] = "",
     tolerance: Annotated[float, typer.Option(min=0, help="The largest logprob difference that passes.")] = 0,
     start_timeout: Annotated[float, typer.Option(min=1, help="Seconds that each replica may take to start.")] = 3600,
 ) -> None:
     """Start one vLLM replica from storage and one from that peer, and compare their outputs."""
     if against is not None:
+        if source_flags or target_flags:
+            raise SettingsError("--against starts nothing, so it takes neither --source-flags nor --target-flags")
         from modelexpress.cli.verify import running
 
         raise typer.Exit(0 if running.run([*filter(None, [model]), *context.args], against, tolerance) else 1)
@@ -89,7 +93,9 @@ def verify(
         raise ModuleNotFoundError(name="vllm")
     from modelexpress.cli.verify import started
 
-    raise typer.Exit(0 if started.run(model, context.args, tolerance, start_timeout) else 1)
+    raise typer.Exit(
+        0 if started.run(model, context.args, (source_flags, target_flags), tolerance, start_timeout) else 1
+    )
 
 
 @app.command(context_settings=_TAKES_ENGINE_FLAGS)

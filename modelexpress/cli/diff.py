@@ -5,6 +5,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+from modelexpress.cli.families import sharing
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.difference import differences, shown
 from modelexpress.identity.source import SourceIdentity
@@ -19,13 +20,15 @@ _REMEDY = "Make one with `modelexpress identity --json MODEL > FILE`."
 
 def run(left_name: str, right_name: str, as_json: bool) -> None:
     left, right = _identity(left_name), _identity(right_name)
-    found = differences(left, right)
+    found, (how_much, how) = differences(left, right), sharing(left, right)
     if as_json:
         ids = {"left": left.mx_source_id, "right": right.mx_source_id}
-        print(json.dumps({**ids, "same": not found, "differences": [item._asdict() for item in found]}, indent=2))
+        verdict = {"same": not found, "sharing": how_much, "differences": [item._asdict() for item in found]}
+        print(json.dumps(ids | verdict, indent=2))
     elif found:
         rows = [(name, shown(ours), shown(theirs)) for name, ours, theirs in found]
         print("\n".join(table([("field", left.mx_source_id, right.mx_source_id), *rows])))
+        print(f"\n{how}")
     else:
         print(f"no difference: both are {left.mx_source_id}")
 

@@ -24,10 +24,11 @@ Json = dict[str, Any]
 
 
 def describe_fleet(registry: Connection, wanted: str) -> list[Json]:
-    """One entry for each id that is served or being loaded. `wanted` is an id, or a part of a model's name."""
+    """One entry for each id that is served or being loaded. `wanted` is an id, a family id, or a part of a model's name."""
 
     def matches(item: pb.SourceInstanceRef | LoadStatus) -> bool:
-        return wanted.lower() == item.mx_source_id or wanted.lower() in item.model_name.lower()
+        family = item.topology.get(labels.FAMILY) if isinstance(item, pb.SourceInstanceRef) else None
+        return wanted.lower() in (item.mx_source_id, family) or wanted.lower() in item.model_name.lower()
 
     listed = catalog.listed(registry, status_filter=pb.SOURCE_STATUS_READY)
     served = {source_id: refs for source_id, refs in listed.items() if matches(refs[0])}
@@ -73,6 +74,7 @@ def _describe(
     return {
         "mx_source_id": source_id,
         "model_name": identity.model_name if identity else loads[0].model_name,
+        "family_id": next(filter(None, (ref.topology.get(labels.FAMILY) for ref in refs)), None),
         "replicas": min(copies.values(), default=0),
         "missing_ranks": [rank for rank, count in copies.items() if not count],
         "shards": [{"rank": rank, **shard} for rank, shard in sorted(shards.items())],
@@ -96,6 +98,9 @@ def _worker(worker_id: str, notes: Mapping[str, str]) -> Json:
         "reason": notes.get(labels.REASON, ""),
         "load_seconds": _number(notes.get(labels.SECONDS)),
         "bytes_by_source": sources,
+        "replica": notes.get(labels.REPLICA, ""),
+        "experts": notes.get(labels.EXPERTS, ""),
+        "experts_move": labels.MOVES in notes,
     }
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from modelexpress.errors import SettingsError
+from modelexpress.identity.family import family_of
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import Topology
 from modelexpress.settings import Settings
@@ -31,12 +32,13 @@ def run(model: str, flags: Sequence[str], as_json: bool) -> None:
         {**at._asdict(), "worker_rank": topology.worker_rank(at), "shard": topology.describe(at)}
         for at in topology.positions()
     ]
-    fields = identity.to_dict()
+    fields, family = identity.to_dict(), family_of(identity)
+    ids = {"mx_source_id": identity.mx_source_id, "family_id": family.mx_source_id if family else None}
     if as_json:
-        print(json.dumps({"mx_source_id": identity.mx_source_id, "identity": fields, "shards": shards}, indent=2))
+        print(json.dumps({**ids, "identity": fields, "shards": shards}, indent=2))
         return
     extras = {f"  {name}": value for name, value in fields.pop("extra_parameters").items()}
-    rows = {"mx_source_id": identity.mx_source_id, **fields, "extra_parameters": "", **extras}
+    rows = {**ids, **fields, "extra_parameters": "", **extras}
     for name, value in rows.items():
         print(f"{name:{max(map(len, rows))}}  {value}".rstrip())
     print("\nengine rank  worker_rank  shard")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from modelexpress import p2p_pb2 as pb
+from modelexpress.cli.families import describe_families, family_lines
 from modelexpress.cli.fleet import CACHES, Json, describe_fleet
 from modelexpress.errors import OutageError, RegistryError
 from modelexpress.refit.names import TRAINER_PREFIX, Publication
@@ -82,11 +83,14 @@ def _age(source: Json) -> float:
 
 
 def _print(listing: Json, registry: Connection, as_json: bool, *, indent: bool) -> None:
+    if "sources" in listing:
+        listing["families"] = describe_families(listing["sources"])
     if as_json:
         # Indenting takes Python seconds for a large fleet, and only a person needs it.
         print(json.dumps(listing, indent=2 if indent and sys.stdout.isatty() else None), flush=True)
     elif listing.get("sources"):
-        print("\n".join(line for source in listing["sources"] for line in (*_lines(source), "")), flush=True)
+        lines = [line for source in listing["sources"] for line in (*_lines(source), "")]
+        print("\n".join([*lines, *family_lines(listing["families"])]), flush=True)
     else:
         print(plain(listing.get("error", f"the registry at {registry.address} lists no such source")), flush=True)
 

@@ -74,11 +74,16 @@ def shard_text(axes: Iterable[tuple[str, int, int]]) -> str:
     return ", ".join(f"{axis} {rank}/{size}" for axis, rank, size in axes if size > 1) or "whole model"
 
 
+def size_of(identity: SourceIdentity, name: str) -> int:
+    """A parallel size among the extra parameters, which any client may have written."""
+    size = identity.extra_parameters.get(name, "")
+    return max(int(size), 1) if size.isdecimal() and len(size) < 10 else 1
+
+
 def expected_ranks(identity: SourceIdentity) -> list[int]:
     """The worker ranks that a whole replica publishes, by the rule of `Topology.worker_rank`."""
     extras = identity.extra_parameters
-    sizes = [extras.get(name, "1") for name in ("data_parallel_size", "prefill_context_parallel_size")]
-    dp, pcp = (int(size) if size.isdecimal() and len(size) < 10 else 1 for size in sizes)
+    dp, pcp = size_of(identity, "data_parallel_size"), size_of(identity, "prefill_context_parallel_size")
     pp, tp = identity.pipeline_parallel_size or 1, identity.tensor_parallel_size or 1
     ranks = range(min(dp * pp * pcp * tp, limits.RECORDS))
     # Only the last pipeline stage loads a draft model.

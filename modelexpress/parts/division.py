@@ -76,6 +76,8 @@ class Division:
             groups.setdefault((regions[span], owner, span in by_slot), []).append(span)
         self.parts, rows = [], []
         for (_, owner, has_slots), members in sorted(groups.items()):
+            if has_slots:  # Their order must not depend on which aliases a kernel has made.
+                members.sort(key=lambda span: min((len(name), name) for name in self.names[span]))
             for slot in range(len(self.experts[owner].held)) if has_slots else [None]:
                 rows += [(span, *self.run(sizes[span], owner, slot), len(self.parts)) for span in members]
                 self.parts.append(Part(owner, slot, members))

@@ -101,7 +101,7 @@ class PieceStore:
         if moved := self.moved():
             return moved
         for piece, digest in enumerate(self._all_digests()):
-            if digest != manifest[piece]:
+            if digest != manifest[piece] and any(manifest[piece]):  # Zeros stand for a piece that is not on offer.
                 run = self.pieces.fragments(piece)
                 noted = [index for index in range(run.start, run.stop) if index in self._fragment_digests]
                 changed = [n for n, now in self.digest_fragments(noted).items() if now != self._fragment_digests[n]]

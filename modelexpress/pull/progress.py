@@ -18,6 +18,7 @@ Receipts = dict[int, tuple[bytes, str, str]]
 
 # Lanes poll, because nothing signals when a rate limit or a slow upstream's pause expires.
 _RECHECK_SECONDS = 0.05
+_NEWS_SECONDS = 1
 
 
 class PullProgress:
@@ -29,6 +30,7 @@ class PullProgress:
         self._lock = threading.Lock()
         self._work: dict[str, threading.Condition] = {}  # One for each upstream that may take pieces.
         self._left = threading.Condition(self._lock)
+        self._heard = threading.Condition(self._lock)
         self._joined: dict[str, Overlap | None] = {}
         self.spent: set[str] = set()  # Upstreams that hold only some pieces, all of which we now have.
         self._announce: Callable[[int], None] = lambda have: None
@@ -86,6 +88,7 @@ class PullProgress:
             if name in self._work:
                 self._planner.update(name, has, availability.reader_index, availability.reader_count, pace)
                 self._work[name].notify()
+                self._heard.notify_all()
 
     def next_batch(self, name: str) -> list[int]:
         """Waits for pieces to read. Empty once this upstream is to read no more."""
@@ -113,11 +116,17 @@ class PullProgress:
             self._announce(self._planner.have)
             if self._planner.complete:
                 self.ended.set()
-        if bad := sorted(found.keys() - good):
-            if not ((overlap := self._joined[name]) and overlap.can_move):  # Else an expert moved during the read.
-                metrics.DIGEST_FAILURES.inc(len(bad))
+        if (bad := sorted(found.keys() - good)) and not self._have_moved(name, bad):
+            metrics.DIGEST_FAILURES.inc(len(bad))
             raise SourceError(f"piece {bad[0]} failed its digest check, in {self._weights.names_in(bad[0])}")
         return nbytes
+
+    def _have_moved(self, name: str, pieces: Sequence[int]) -> bool:
+        """An expert that moves during a read is no fault of the link. Word of it comes a moment later."""
+        with self._lock:
+            if not ((overlap := self._joined[name]) and overlap.can_move):
+                return False
+            return self._heard.wait_for(lambda: self._planner.give_back_if_gone(name, pieces), _NEWS_SECONDS)
 
     def stop(self, name: str) -> None:
         with self._lock:

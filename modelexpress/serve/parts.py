@@ -12,6 +12,8 @@ from modelexpress.pieces.store import PieceStore
 from modelexpress.pieces.xxh3 import DIGEST_BYTES
 from modelexpress.wire import peer_pb2 as pb
 
+NO_EXPERT = 2**32 - 1
+
 
 def of_same_bytes(listed: pb.Parts, pieces: Sequence[range], manifest: Manifest) -> pb.Parts | None:
     """Another share's list, for a share of the same layout. A part whose bytes are not ours is not offered."""

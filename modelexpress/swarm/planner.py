@@ -80,6 +80,15 @@ class Planner:
         """Frees the upstream's unfinished pieces for others, so fence its reads first."""
         self._unclaimed |= self._upstreams.pop(name).in_flight
 
+    def give_back_if_gone(self, name: str, pieces: Sequence[int]) -> bool:
+        """For pieces whose reads have ended. Returns whether the upstream no longer has any of them."""
+        up, gone = self._upstreams[name], sum(1 << piece for piece in pieces)
+        if up.has & gone:
+            return False
+        up.in_flight ^= gone
+        self._unclaimed |= gone
+        return True
+
     def take(self, name: str, now: float) -> list[int]:
         """The next pieces for one lane to read. Empty if there is nothing for it now."""
         up = self._upstreams[name]

@@ -2,21 +2,25 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 
 from modelexpress import p2p_pb2
+from modelexpress.cli.families import sharing
 from modelexpress.cli.identity import resolve
 from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
 from modelexpress.cli.verify.replica import Replica
 from modelexpress.errors import SettingsError
+from modelexpress.identity.source import SourceIdentity
 from modelexpress.pull.peer_client import Source
 from modelexpress.registry.client.connection import MxClient
 from modelexpress.registry.client.trust import Trust
@@ -30,21 +34,28 @@ _MEMORY_SHARE = 0.4
 Ranks = dict[str, peer_pb2.Description]
 
 
-def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float) -> bool:
+def run(model: str, flags: Sequence[str], own_flags: tuple[str, str], tolerance: float, start_timeout: float) -> bool:
+    """`own_flags` are the source's and the target's, as a shell would take them."""
     console = Console(markup=False, highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 160)
     for name in ("MX_TLS_DIR", "MX_TLS_MUTUAL"):  # All is on loopback, which a cluster's certificate does not name.
         os.environ.pop(name, None)
     os.environ.pop("MX_REQUIRE_PEERS", None)  # The first replica has to read storage.
     environment = dict(os.environ)  # Before vLLM's config edits it.
     console.print("Reading the model's configuration")
-    identity, topology, args = resolve(model, flags)
-    import torch  # Only now, since `resolve` explains a missing engine.
+    layouts = {text: _Layout.of(model, flags, text) for text in own_flags}
+    source, target = (layouts[text] for text in own_flags)
+    import torch  # Only now, since `_Layout.of` explains a missing engine.
 
-    if identity.extra_parameters["runner"] != "generate":
-        raise SettingsError("verify compares generated text, so it needs a generative model")
-    workers = len(topology.positions())
+    if (verdict := sharing(source.identity, target.identity))[0] == "none":
+        raise SettingsError(f"the source's and the target's flags differ in more than the layout. {verdict[1]}")
     logs = Path(tempfile.mkdtemp(prefix="modelexpress-verify-"))
-    console.print(f"{identity.model_name} is {identity.mx_source_id}, on {workers} rank(s). Logs are in {logs}")
+    source_id, workers = target.identity.mx_source_id, max(source.workers, target.workers)
+    console.print(f"{target.identity.model_name} is {source_id}, on {target.workers} rank(s). Logs are in {logs}")
+
+    def start(name: str, layout: _Layout, index: int, variables: Mapping[str, str]) -> Replica:
+        more_flags, devices = place(index, workers, torch.cuda.device_count(), environment)
+        api_key = layout.api_key or environment.get("VLLM_API_KEY", "")
+        return Replica([model, *more_flags, *layout.flags], {**variables, **devices}, logs / f"{name}.log", api_key)
 
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     settings = Settings()
@@ -53,27 +64,54 @@ def run(model: str, flags: Sequence[str], tolerance: float, start_timeout: float
     with contextlib.ExitStack() as stack:
         registry = str(stack.enter_context(embedded(settings)))
         client = stack.enter_context(contextlib.closing(MxClient(registry)))
-        environment |= {"MX_SERVER_ADDRESS": registry, "MODEL_EXPRESS_URL": registry, "MX_WORKER_HOST": "127.0.0.1"}
-        for index, name in enumerate(("source", "target")):
+        ours = {"MX_SERVER_ADDRESS": registry, "MODEL_EXPRESS_URL": registry, "MX_WORKER_HOST": "127.0.0.1"}
+        for index, (name, layout) in enumerate([("source", source), ("target", target)]):
             console.print(f"Starting the {name}, from {'that peer' if index else 'storage'}")
-            more_flags, devices = place(index, workers, torch.cuda.device_count(), environment)
-            api_key = (args.api_key or [environment.get("VLLM_API_KEY", "")])[0]
-            replica = Replica([model, *more_flags, *flags], environment | devices, logs / f"{name}.log", api_key)
-            stack.callback(replica.close)
+            replica = stack.enter_context(contextlib.closing(start(name, layout, index, environment | ours)))
             earlier = {worker_id for known in ranks for worker_id in known}
-            progress = _Progress(console, client, len(earlier), workers)
+            progress = _Progress(console, client, len(earlier), layout.workers)
             replica.wait_until_ready(start_timeout, progress.tick)
             ranks.append({k: v for k, v in _published(client, settings).items() if k not in earlier})
             console.print(f"  ready after {progress.seconds:.0f} s; sending {len(PROMPTS)} prompts")
-            answers.append(ask(replica, served_models(replica)[0], range(topology.dp)))
+            answers.append(layout.ask(replica))
+    if source.flags != target.flags:
+        console.print("Another layout rounds otherwise, so starting the target again, from storage, to compare")
+        alone = {name: value for name, value in environment.items() if name not in ours}
+        with contextlib.closing(start("reference", target, 0, alone)) as replica:
+            replica.wait_until_ready(start_timeout, lambda: None)
+            answers[0] = target.ask(replica)
 
     console.print(_table(ranks), soft_wrap=False)
-    problems = judge(identity.mx_source_id, workers, ranks[1], answers[0], answers[1], tolerance)
+    problems = judge(source_id, target.workers, ranks[1], answers[0], answers[1], tolerance)
     for problem in problems:
         console.print(f"FAILED: {problem}", style="red")
     if not problems:
-        console.print(f"PASSED: every rank came from a peer, and {agreement(answers[0], tolerance)}.")
+        rest = sum(rank.summary.bytes_from_storage for rank in ranks[1].values())
+        but = f" but for {size_text(rest)}" if rest else ""
+        console.print(f"PASSED: every rank came from a peer{but}, and {agreement(answers[0], tolerance)}.")
     return not problems
+
+
+class _Layout(NamedTuple):
+    flags: list[str]
+    identity: SourceIdentity
+    workers: int
+    dp: int
+    api_key: str
+
+    @classmethod
+    def of(cls, model: str, common: Sequence[str], own: str) -> "_Layout":
+        try:
+            flags = [*common, *shlex.split(own)]
+        except ValueError as error:
+            raise SettingsError(f"cannot read the flags {own!r}: {error}. Quote them as a shell would.") from None
+        identity, topology, args = resolve(model, flags)
+        if identity.extra_parameters["runner"] != "generate":
+            raise SettingsError("verify compares generated text, so it needs a generative model")
+        return cls(flags, identity, len(topology.positions()), topology.dp, (args.api_key or [""])[0])
+
+    def ask(self, replica: Replica) -> Answers:
+        return ask(replica, served_models(replica)[0], range(self.dp))
 
 
 def place(index: int, workers: int, gpus: int, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -89,7 +127,7 @@ def judge(source_id: str, workers: int, target: Ranks, expected: Answers, got: A
     problems = [
         f"rank {rank.rank} came from storage: {rank.summary.reason}"
         for rank in target.values()
-        if rank.summary.origin != "peer"
+        if rank.summary.origin != "peer" and not rank.summary.bytes_by_source
     ]
     reported = sum(rank.mx_source_id == source_id for rank in target.values())
     if reported != workers:
@@ -128,7 +166,8 @@ def _table(replicas: list[Ranks]) -> Table:
     for name, ranks in zip(("source", "target"), replicas, strict=True):
         for rank in sorted(ranks.values(), key=lambda rank: (rank.mx_source_id, rank.rank)):
             load = rank.summary
-            origin = f"{load.origin} ({load.transport})" if load.transport else load.origin
+            origin = f"peer ({load.transport})" if load.transport else load.origin
+            origin += f" and storage ({size_text(load.bytes_from_storage)})" if load.transport and load.reason else ""
             sizes = size_text(load.bytes), rate_text(load.bytes, load.transfer_seconds)
             table.add_row(name, str(rank.rank), load.shard, load.experts or "-", origin, *sizes)
     return table

@@ -6,7 +6,7 @@ import os
 
 from modelexpress.engines.leaving import drain_ranks
 from modelexpress.engines.logs import apply_log_level
-from modelexpress.engines.patching import Arguments, install
+from modelexpress.engines.patching import Arguments, install, surround
 from modelexpress.settings import environment
 from modelexpress.settings.fields import VARIABLES, log_ignored
 from modelexpress.settings.names import OLDER_NAMES
@@ -26,6 +26,7 @@ def register() -> None:
     if environment.variables().keys() & {"MX_RUN", "MX_SERVER_ADDRESS", OLDER_NAMES["server_address"]}:
         _drain_before_shutdown()
         _keep_version_label()
+        _share_from_late_joiners()
 
 
 def _drain_before_shutdown() -> None:
@@ -46,6 +47,16 @@ def _drain_workers(arguments: Arguments) -> None:
     """An executor whose start has failed has no `workers`."""
     workers = vars(arguments["self"]).get("workers", ())
     drain_ranks(lambda: [worker.proc.pid for worker in workers if worker.proc.is_alive()])
+
+
+def _share_from_late_joiners() -> None:
+    if os.environ.get("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "0") != "0":
+        with contextlib.suppress(ImportError):  # An older release, as above.
+            from vllm.distributed.elastic_ep.elastic_execute import ElasticEPScalingExecutor
+
+            from modelexpress.engines.vllm.load.elastic import joining
+
+            surround(ElasticEPScalingExecutor, "load_model", joining)
 
 
 def _keep_version_label() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vllm import distributed
+from vllm import distributed, envs
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.identity.derive import is_draft, topology_of
@@ -26,7 +26,7 @@ class Ranks:
             del groups["pp"]  # Only the last stage loads a draft.
         if not across_dp:
             del groups["dp"]
-        if config.parallel_config.enable_elastic_ep and config.load_config.load_format == "dummy":
+        if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
             groups = {}  # This rank joins a running replica, whose other ranks loaded long ago.
         self.is_leader = not any(group.rank_in_group for group in groups.values())
         self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]

@@ -59,7 +59,8 @@ class Members:
                 found |= {h.worker_id: h for h in self._ask_each([w for w in workers if w[0] not in found])}
                 if found and is_enough(list(found.values())):
                     return list(found.values())
-                if {ref.worker_rank for ref in replica if ref.worker_id in found} == ranks[layout]:
+                is_whole = {ref.worker_rank for ref in replica if ref.worker_id in found} == ranks[layout]
+                if is_whole and labels.REPLICA in replica[0].topology:  # Ranks that joined one later have no name.
                     answered.add(layout)
             if len(listed) < _LISTED_AT_FIRST:
                 break

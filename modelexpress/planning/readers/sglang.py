@@ -185,7 +185,7 @@ def _model(options: Options, attn_tp: int) -> Model:
 def _placement(options: Options, model: Model, notes: list[str]) -> list[tuple[int, ...]]:
     """The experts of each ep rank, if they can be told."""
     if options.switch("enable_eplb"):
-        notes.append("EPLB moves experts while serving, so this replica neither shares nor loads from peers.")
+        notes.append("EPLB moves experts while serving, so these are only the experts that each rank starts with.")
     if model.unknown:
         notes.append(
             f"Experts are not shown, because {model.unknown}. The ranks are the same for dense and MoE models."

@@ -149,7 +149,7 @@ def _placement(
     if redundant and not balanced:
         raise SettingsError(f"{label} needs {options.label('enable_eplb')}")
     if balanced:
-        notes.append("EPLB moves experts while serving, so this replica neither shares nor loads from peers.")
+        notes.append("EPLB moves experts while serving, so these are only the experts that each rank starts with.")
 
     if strategy == "round_robin" and model.experts and topology.ep > 1:
         routable = topology.dp * topology.pcp == 1 or options.text("all2all_backend") in _ROUND_ROBIN_BACKENDS

@@ -65,7 +65,7 @@ class DeviceWorker(Worker):
 
 
 class Loading(Recording):
-    def __init__(self, model, flags=(), load_format="modelexpress", before=None, **sizes):
+    def __init__(self, model, flags=(), load_format="modelexpress", before=None, edit=None, **sizes):
         self.record_log()
         if before:
             before()
@@ -77,12 +77,15 @@ class Loading(Recording):
         # vLLM's checks allow this one only with a model runner that needs a GPU, so it is set after them.
         prefill_context = sizes.pop("prefill_context_parallel_size", 1)
         flags = [*flags, *(f"--{name.replace('_', '-')}={size}" for name, size in sizes.items() if "size" in name)]
+        flags += ["--distributed-executor-backend=external_launcher"] if "data_parallel_size" in sizes else []
         self.config = config = command.engine_config(command.parse(str(model), ["--enforce-eager", *flags]))
         config.parallel_config.prefill_context_parallel_size = prefill_context
         config.parallel_config.world_size *= prefill_context
         config.load_config.load_format = load_format
         config.parallel_config.worker_cls = f"{__name__}.DeviceWorker"
         config.parallel_config.rank = rank = int(os.environ["RANK"])
+        if edit:
+            edit(config)
         with set_current_vllm_config(config):
             init_distributed_environment(int(os.environ["WORLD_SIZE"]), rank, "env://", rank, "gloo")
             parallel = config.parallel_config
@@ -92,9 +95,12 @@ class Loading(Recording):
                 prefill_context,
                 parallel.decode_context_parallel_size,
             )
-            self.model = get_model(vllm_config=config)
+            self.model = self.load()
         self.listed_at_suspend = None
         self.worker = DeviceWorker(config, self.model, self._note_listing)
+
+    def load(self):
+        return get_model(vllm_config=self.config)
 
     def _note_listing(self):
         self.listed_at_suspend = listed()

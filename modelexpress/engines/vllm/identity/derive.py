@@ -77,6 +77,7 @@ def _derived_settings(config: Any, model_config: Any, prefix: str) -> dict[str, 
         # The built-in worker classes stand for the hardware, which the layout covers.
         "worker_cls": not str(parallel.worker_cls).startswith(("auto", "vllm.")) and parallel.worker_cls,
         "disabled_modalities": multimodal and sorted(k for k, v in multimodal.limit_per_prompt.items() if not v.count),
+        "num_redundant_experts": parallel.enable_eplb and parallel.eplb_config.num_redundant_experts,
         "prefix": prefix,
         "role": is_draft(config, model_config) and "draft",
     }

@@ -41,7 +41,6 @@ _SECTIONS = [
     Section("parallel_config", others=_SHARDING + _NO_EFFECT),
     _forbidding("parallel_config", "enable_fault_tolerance", _RELOADING),
     Section("parallel_config", "enable_eplb enable_elastic_ep", only_for="moe"),
-    Section("parallel_config.eplb_config", "num_redundant_experts", only_for="moe"),
     _forbidding("engram_config", "cpu_offload dp_shared_memory disk_offload@0.34", _OUTSIDE),
     Section("offload_config", "offload_backend"),
     Section("offload_config.uva", "cpu_offload_gb cpu_offload_params"),

@@ -15,7 +15,7 @@ from modelexpress.identity.checkpoint.objects import is_object_uri
 from modelexpress.identity.checkpoint.revision import model_name
 from modelexpress.settings import StorageSettings
 
-_OURS = ("modelexpress", "mx")
+OUR_FORMATS = ("modelexpress", "mx")
 _STREAMERS = ("runai_streamer", "runai_streamer_sharded")
 # Other loaders take their location from their own options, so the model's path says nothing about it.
 _READ_THE_MODEL_PATH = (
@@ -54,7 +54,7 @@ class Storage(Checkpoint):
             hub_cache=load_config.download_dir,
             commit=_commit(model_config.revision) if location == path else "",
         )
-        formats = sorted(private.LOADERS_BY_FORMAT.imported().keys() - _OURS)
+        formats = sorted(private.LOADERS_BY_FORMAT.imported().keys() - OUR_FORMATS)
         if self.format not in formats:
             raise SettingsError(f"MX_STORAGE_FORMAT={self.format} is invalid: name one of {', '.join(formats)}")
         if streamed and self.format not in _STREAMERS:
