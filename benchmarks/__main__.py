@@ -17,6 +17,7 @@ NAMES = [
     "stampede",
     "memory",
     "simulated",
+    "layouts",
     "refit",
     "refit_memory",
     "first_token",

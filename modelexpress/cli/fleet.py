@@ -24,7 +24,7 @@ Json = dict[str, Any]
 
 
 def describe_fleet(registry: Connection, wanted: str) -> list[Json]:
-    """One entry for each id that is served or being loaded. `wanted` is an id, a family id, or a part of a model's name."""
+    """One entry for each id that is served or being loaded. `wanted` is an id, a family id or a part of a name."""
 
     def matches(item: pb.SourceInstanceRef | LoadStatus) -> bool:
         family = item.topology.get(labels.FAMILY) if isinstance(item, pb.SourceInstanceRef) else None

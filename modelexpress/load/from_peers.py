@@ -86,7 +86,7 @@ class _Attempt:
             if claim:
                 claim.start_renewing()
             if self._family_failure:
-                reason, kind = f"{reason}; {self._family_failure}", "family" if kind == "no_source" else kind
+                reason, kind = f"{reason}; {self._family_failure}", "other_layout" if kind == "no_source" else kind
             if kind == "no_source" and (miss := self._near_miss()):
                 reason, kind = f"{reason}; {miss}", "near_miss"
             self._free_the_model()

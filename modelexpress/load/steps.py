@@ -170,7 +170,7 @@ class Load:
     def _kind(self) -> str:
         if isinstance(self._outcome, NeedsStorage):
             return self._outcome.kind
-        return "family" if self._outcome.storage_bytes else "none"
+        return "other_layout" if self._outcome.storage_bytes else "none"
 
     @contextlib.contextmanager
     def aborting_on_error(self) -> Iterator[None]:

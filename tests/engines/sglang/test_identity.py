@@ -69,7 +69,7 @@ def test_whole_replicas_and_serving_flags_do_not(identity_of, flags):
     assert identity_of(*TP, *flags) == identity_of(*TP)
 
 
-@pytest.mark.parametrize("flags", [["--enable-eplb", "--ep-size", 4], ["--cpu-offload-gb", 1]])
+@pytest.mark.parametrize("flags", [["--elastic-ep-backend", "mooncake", "--ep-size", 4], ["--cpu-offload-gb", 1]])
 def test_weights_that_move_or_live_off_the_device_have_no_identity(identity_of, flags):
     with pytest.raises(IdentityError, match=flags[0][2:].replace("-", "_") + " moves weights"):
         identity_of(*TP, *flags)

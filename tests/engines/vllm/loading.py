@@ -1,6 +1,7 @@
 """A rank that loads models through vLLM's real loader interface, and has no engine around it."""
 
 import contextlib
+import gc
 import os
 import types
 
@@ -11,6 +12,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.v1.worker.gpu_worker import Worker
 
+from modelexpress.engines.process import process
 from modelexpress.engines.vllm.identity import command
 from tests.engines.vllm.ranks import Recording, name_groups_by_replica
 
@@ -101,6 +103,16 @@ class Loading(Recording):
 
     def load(self):
         return get_model(vllm_config=self.config)
+
+    def unload(self):
+        process.drop_all()
+        self.config.compilation_config.static_forward_context.clear()
+        self.model = self.worker = None
+        gc.collect()
+
+    def load_again(self):
+        with set_current_vllm_config(self.config):
+            self.model = self.load()
 
     def _note_listing(self):
         self.listed_at_suspend = listed()

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_ex
 from modelexpress.engines.vllm.identity import command, fields
 from modelexpress.engines.vllm.identity.derive import parallel_topology
 from modelexpress.errors import IdentityError, SettingsError
+from modelexpress.identity.family import family_of
 from modelexpress.identity.source import SourceIdentity
 from tests.engines.vllm.checkpoints import make, sealed_and_weightless
 from tests.engines.vllm.identity.known_settings import installed_settings
@@ -163,23 +164,25 @@ def test_loaders_that_do_not_read_the_checkpoint(identity_of, checkpoint, monkey
         identity_of(checkpoint("dense"))
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
-        "parallel_config.enable_eplb",
-        "parallel_config.enable_elastic_ep",
-        "parallel_config.enable_fault_tolerance",
-    ],
-)
-def test_weights_that_move_have_no_identity(config_of, checkpoint, setting):
+def test_weights_that_are_reloaded_while_serving_have_no_identity(config_of, checkpoint):
     """Set after validation, since a CPU build refuses these flags."""
-    section = config = config_of(checkpoint("moe"))
-    *path, name = setting.split(".")
-    for step in path:
-        section = getattr(section, step)
-    setattr(section, name, 1)
-    with pytest.raises(IdentityError, match=f"{name} .* not shared"):
+    config = config_of(checkpoint("moe"))
+    config.parallel_config.enable_fault_tolerance = True
+    with pytest.raises(IdentityError, match=r"enable_fault_tolerance .* not shared"):
         command.resolve(config)
+
+
+def test_settings_that_move_experts_change_the_id_and_not_the_family(config_of, checkpoint):
+    config = config_of(checkpoint("moe"))
+    parallel, identities = config.parallel_config, [command.resolve(config)[0]]
+    for section, name in [
+        (parallel, "enable_eplb"),
+        (parallel.eplb_config, "num_redundant_experts"),
+        (parallel, "enable_elastic_ep"),
+    ]:
+        setattr(section, name, 2)
+        identities.append(command.resolve(config)[0])
+    assert len(set(identities)) == 4 and len(set(map(family_of, identities))) == 1
 
 
 def test_every_field_of_the_parallel_config_is_classified_once():

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import xxhash
-from vllm.config import set_current_vllm_config
 from vllm.distributed import get_ep_group
 from vllm.distributed.elastic_ep.elastic_execute import ElasticEPScalingExecutor
 from vllm.distributed.eplb import eplb_state, rebalance_execute
@@ -82,11 +81,9 @@ class Balanced(Loading):
         }
         return digests, outputs(self.model)
 
-    def load_again(self):
-        process.drop_all()
-        self.config.compilation_config.static_forward_context.clear()
-        with set_current_vllm_config(self.config):
-            self.model = self.load()
+    def state_of_a_new_load(self):
+        self.unload()
+        self.load_again()
         return self.state()
 
 
@@ -133,7 +130,7 @@ def test_no_target_keeps_a_wrong_expert_through_200_rearrangements(folders, regi
     with ThreadPoolExecutor(1) as pool:
         moving, loads = pool.submit(source.rearrange_during_pulls, 200, EXPERTS + 4), 0
         while not moving.done():
-            assert target.load_again() == expected
+            assert target.state_of_a_new_load() == expected
             loads += 1
     assert moving.result() == [200, 200] and loads > 1
     assert all("origin=peer" in line and "transport=nixl " in line for line in target.log()[0])

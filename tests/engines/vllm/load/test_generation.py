@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from modelexpress.text import size_text
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 from tests.engines.vllm.loading import listed
 from tests.support.processes import RemoteError
@@ -76,7 +77,9 @@ def test_an_ep_source_is_no_source_for_a_target_with_ep_off(checkpoint, registry
     plain = start(checkpoint("moe"), wait=False, load_format="auto", tensor_parallel_size=2)
     start(checkpoint("moe"), **TP2_EP)
     target = start(checkpoint("moe"), tensor_parallel_size=2)
-    assert all("origin=storage" in line and "no source has this id" in line for (line,) in target.load_lines())
+    # Its half of each expert comes from storage, since the kernel has packed the source's, and the rest from peers.
+    halves = f'from_storage="{size_text(2 * EXPERTS * 3 * 256 * 128)}"'
+    assert all("origin=storage" in line and "sources=" in line and halves in line for (line,) in target.load_lines())
     assert target.answers() == plain.answers()
 
 
