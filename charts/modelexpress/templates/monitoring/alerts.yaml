@@ -62,11 +62,11 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: {{ printf "%s received damaged pieces, and did not use them." $pod | quote }}
-        # The first replica of a model or of a new id reads storage for the two reasons that are left out.
+        # The first replica of a model or of a new id reads storage for the three reasons that are left out.
         - alert: ModelExpressFellBackToStorage
           expr: |
             count by (fleet, reason) (
-              mx_loads_total{ {{- $fleet }}, origin="storage", reason!="no_source", reason!="near_miss"} > 0
+              mx_loads_total{ {{- $fleet }}, origin="storage", reason!~"no_source|near_miss|other_layout"} > 0
               unless last_over_time(mx_loads_total{ {{- $fleet }}, origin="storage"}[1d] offset 30m) > 0
             )
           labels: {severity: warning}
