@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 
 import tests.conftest  # noqa: F401  Keeps NIXL and vLLM on loopback.
 from benchmarks.rows import HEADER
@@ -31,7 +32,12 @@ if __name__ == "__main__":
     print(HEADER)
     missed = False
     for name in names:
-        for row in importlib.import_module(f"benchmarks.{name}").run():
-            print(row, flush=True)
-            missed |= not row.met
+        try:
+            for row in importlib.import_module(f"benchmarks.{name}").run():
+                print(row, flush=True)
+                missed |= not row.met
+        except Exception:  # noqa: BLE001  The other parts take long, and do not depend on this one.
+            traceback.print_exc()
+            print(f"| The rest of `{name}` | **failed** | | |", flush=True)
+            missed = True
     sys.exit(missed)

@@ -14,7 +14,7 @@ from modelexpress.parts.cover import Holder, cover
 from modelexpress.pieces.cutting import Pieces, Segments, piece_size_of_part
 from modelexpress.pieces.overlap import Placement
 from modelexpress.wire import peer_pb2
-from tests.support.servers import Registry
+from tests.support.processes import RegistryProcess
 
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 8, "num_experts": 32, "moe_intermediate_size": 512}
 MANY = {"hidden_size": 64, "num_hidden_layers": 61, "num_experts": 64, "moe_intermediate_size": 32}
@@ -58,7 +58,7 @@ def compare(sizes, loads):
             stack.callback((replica := Replica(Loading, model, env=registry, **options)).kill)
             return replica.wait()
 
-        registries = [{"MX_SERVER_ADDRESS": stack.enter_context(killing(Registry())).address} for _ in range(2)]
+        registries = [{"MX_SERVER_ADDRESS": stack.enter_context(killing(RegistryProcess())).address} for _ in range(2)]
         alone, plain = start(registries[0]), start({}, load_format="auto")
         storage_seconds = [statistics.median(rank.run(timed)[0] for _ in range(loads)) for rank in (alone, plain)]
         plain.kill()

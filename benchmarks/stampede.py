@@ -49,20 +49,28 @@ class Targets:
         search = pb.ListSourcesRequest(
             identity=to_wire(IDENTITY), status_filter=pb.SOURCE_STATUS_READY, worker_rank_filter=rank, limit=16
         )
-        await records.ListSources(search, timeout=120)
+        await retrying(records.ListSources, search)
         sync = SyncRequest(mx_source_id=IDENTITY.mx_source_id, rank=rank, manifest_id="m" * 32, keep_seconds=2.5)
         sync.MergeFrom(
             SyncRequest(worker_id=f"t{number}", endpoint="127.0.0.1:1", place={"host": f"t{number // RANKS}"})
         )
         while len(self._assigned) < COUNT:
             asked = time.monotonic()
-            answer = await swarms.Sync(sync, timeout=120)
+            answer = await retrying(swarms.Sync, sync)
             if answer.upstreams and not sync.upstreams:
                 self._assigned.append(time.monotonic())
             sync.upstreams.extend(upstream.worker_id for upstream in answer.upstreams)
             pause = back_off(time.monotonic() - asked)
             sync.keep_seconds = 2.5 + 3 * pause
             await asyncio.sleep(max(sync_delay(asked - began), pause))
+
+
+async def retrying(call, request):
+    """On a slow host a connection may time out, and a worker would call again."""
+    for _ in range(5):
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            return await call(request, timeout=120)
+    return await call(request, timeout=120)
 
 
 class BareServer(P2pServiceServicer, SwarmServiceServicer):

@@ -8,9 +8,10 @@ from torch import nn
 from modelexpress.engines.boundary import attempt
 from modelexpress.errors import ModelExpressError
 from modelexpress.model.build.record import Build, OutlineBuild
-from modelexpress.model.contents import Scope
+from modelexpress.model.contents import Scope, join
 from modelexpress.model.weights import Weights
-from modelexpress.parts.describe import Description, Rules, describe
+from modelexpress.parts.describe import Rules, describe
+from modelexpress.parts.description import Description
 from modelexpress.parts.division import Division, ExpertLayer
 from modelexpress.parts.feed import Feed
 from modelexpress.parts.history import Exits
@@ -58,5 +59,7 @@ class PartsRecord:
         self.forget()
         if not reading or not reading.outline or not division:
             return None
-        rules = Rules({**facts, **build.outside_facts()}, self._per_rank, self._can_move)
+        # A back end that is chosen as the model is built may decide how post-processing packs the weights.
+        chosen = {join(*place): repr(value) for place, value in build.baseline.values.items() if "backend" in place[1]}
+        rules = Rules({**facts, **build.outside_facts()}, chosen, self._per_rank, self._can_move)
         return describe(weights, division, reading, rules)

@@ -125,7 +125,8 @@ class EngineProcess:
             if parts:
                 parts.learn(peer_pb2.Parts.FromString(listed).parts)
         for layer in layers(model) if share else ():
-            self._expert_layers |= {(id(model), rows.data_ptr()): layer.path for rows in layer.movable}
+            tensors = model.get_submodule(layer.path).parameters()
+            self._expert_layers |= {(id(model), tensor.data_ptr()): layer.path for tensor in tensors}
 
     def sleep(self) -> None:
         self._asleep = True

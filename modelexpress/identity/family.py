@@ -14,7 +14,7 @@ _DIVIDING = {
     Framework.SGLANG: """
         attn_dp_size attn_cp_size moe_dp_size moe_dense_tp_size enable_dp_lm_head shared_experts_tp_size
         sglang_pp_layer_partition expert_map ep_num_redundant_experts enable_eplb draft.tp
-        moe_a2a_backend deepep_mode enable_two_batch_overlap enable_single_batch_overlap
+        deepep_mode enable_two_batch_overlap enable_single_batch_overlap
     """,
 }
 

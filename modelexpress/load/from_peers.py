@@ -135,6 +135,9 @@ class _Attempt:
         if not family or (failure and not isinstance(failure, NoSourceError)):
             return None
         try:
+            # What we have built and pulled for our own layout is kept for as long as a source of it may yet appear.
+            if not is_last_try and self._agree.any_rank(self._weights is not None):
+                return None
             if not self._agree.any_rank(self._agree.on(family.is_listed)):
                 return None
             self._free_the_model()

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from modelexpress.errors import LoadError, ModelExpressError
 from modelexpress.load.family.offer import family_labels, list_parts
 from modelexpress.load.from_peers import from_peers
-from modelexpress.load.outcomes import NeedsStorage, Pulled
+from modelexpress.load.outcomes import NeedsStorage, Pulled, Wanted
 from modelexpress.load.report import LoadReport, log_load
 from modelexpress.load.status import Status
 from modelexpress.load.target import Target
 from modelexpress.load.vote import Ballot, Verdict
+from modelexpress.model.weights import Weights
+from modelexpress.pieces.manifest import Manifest
 from modelexpress.serve import metrics
 from modelexpress.serve.parts import PartList
 from modelexpress.serve.share import Shard, Share
@@ -136,9 +138,8 @@ class Load:
         if pulled:
             manifest, listed = pulled.manifest, pulled.parts
         else:
-            summary.bytes_from_storage, manifest, listed = summary.bytes, weights.take_manifest(), None
-            if target.family and (description := target.family.describe_loaded(weights)):
-                listed = list_parts(wanted.identity, description, weights.pieces.parts, manifest, {})
+            summary.bytes_from_storage, manifest = summary.bytes, weights.take_manifest()
+            listed = self._parts_if_possible(wanted, weights, manifest)
         relay = pulled.relay if pulled else None
         shard = relay.shard if relay else Shard(wanted.identity, wanted.rank, weights, manifest, target.hints())
         if listed:
@@ -150,6 +151,17 @@ class Load:
         relay.shard = shard
         wanted.worker.publish(relay, summary)
         return relay
+
+    def _parts_if_possible(self, wanted: Wanted, weights: Weights, manifest: Manifest) -> peer_pb2.Parts | None:
+        def describe() -> peer_pb2.Parts | None:
+            description = family.describe_loaded(weights) if (family := self._target.family) else None
+            return list_parts(wanted.identity, description, weights.pieces.parts, manifest, {}) if description else None
+
+        try:
+            return self._target.attempt(describe)
+        except ModelExpressError as error:
+            log.warning("the weights are shared only within their own layout: %s", error)
+            return None
 
     def _report(self, summary: peer_pb2.Summary) -> LoadReport:
         """The metrics, the log line, the report and the registry's record all come from this one summary."""

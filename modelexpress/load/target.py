@@ -9,7 +9,7 @@ from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, Verdict
 from modelexpress.model.weights import Weights
-from modelexpress.parts.describe import Description
+from modelexpress.parts.description import Description
 from modelexpress.parts.feed import Feed
 from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker

@@ -4,71 +4,35 @@ It covers what the part was made from, the form of its tensors, its kernels and 
 and no rank, since those count only through what they make a rank load.
 """
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 import xxhash
 
-from modelexpress.model.build.outline import Outline
 from modelexpress.model.contents import join
 from modelexpress.model.weights import Weights
 from modelexpress.parts import slices
+from modelexpress.parts.description import Described, Description, forms_of
 from modelexpress.parts.division import Division, Part
-from modelexpress.parts.history import View, Write
-from modelexpress.parts.reading import Loaded, Reading, storage_digests
-from modelexpress.parts.slices import Form, HeldSlice
+from modelexpress.parts.reading import Loaded, Reading, by_row, storage_digests
+from modelexpress.parts.slices import HeldSlice
 from modelexpress.pieces.layout import LAYOUT_VERSION
 from modelexpress.pieces.manifest import Place, Scalar
-
-
-class Described(NamedTuple):
-    """One part."""
-
-    layer: str
-    expert: int | None
-    signature: bytes  # Empty if no other rank's part can be trusted to be the same.
-    needs: frozenset[str]  # The checkpoint's tensors that it is made from.
-    slices: bytes = b""
-    is_own: bool = False  # It owes nothing to the checkpoint, so every rank makes it for itself.
-    obstacle: str = ""  # Why it cannot even be loaded apart from the other parts.
-
-    def __str__(self) -> str:
-        return (self.layer or "the model") if self.expert is None else f"expert {self.expert} of {self.layer}"
-
-
-@dataclass(frozen=True)
-class Description:
-    parts: list[Described]
-    scalars: Mapping[str, dict[Place, Scalar]]  # By layer: those that travel with its part.
-    other_scalars: bytes  # A digest of those of layers that have no part.
-    constants: list[int]  # Spans that were not seen to depend on the checkpoint. A pull must not change them.
-    outline: Outline
-    reads: Mapping[str, set[View]]
-    unplaced: frozenset[str]  # The checkpoint's tensors whose values may have gone anywhere, as through Python.
-    has_numbers_of_experts: bool  # If so, any float may depend on which experts a rank holds.
-    expert_count: int
-    can_move: bool
 
 
 class Rules(NamedTuple):
     """What an engine adds."""
 
     facts: Mapping[str, str]  # Those that hold for the whole model.
+    back_ends: Mapping[str, str]  # By path.
     per_rank: str  # Matches the paths of values that describe a rank's place, and not its bytes.
     can_move: bool  # Whether it moves experts while serving.
 
 
 def describe(weights: Weights, division: Division, reading: Reading, rules: Rules) -> Description:
     return _Describer(weights, division, reading, rules).run()
-
-
-def forms_of(outline: Outline) -> dict[str, Form]:
-    return {name: Form(getattr(torch, dtype), tuple(shape)) for entries in outline for name, dtype, shape in entries}
 
 
 def _digest(*things: object) -> bytes:
@@ -88,7 +52,16 @@ class _Describer:
             self._by_layer[division.owner_of(entry.names)].append(entry)
         self._sort_values()
         self._unchanged = self._left_as_loaded()
-        self._rows: dict[str, list[list[Write]]] = {}  # By tensor, and then by slot.
+        firsts = [part for part in division.parts if part.slot == 0]
+        # For each tensor that moves with the experts: by slot, what was written to it.
+        self._rows = {
+            entry.names[0]: by_row(entry, len(division.experts[part.layer].held))
+            for part in firsts
+            for span in part.spans
+            for entry in (self._by_name[name] for name in division.names[span] if name in self._by_name)
+        }
+        self._sources = [self._sources_of(names) for names in division.names]
+        self._shared_by_experts = {part.layer: self._common_to_experts(part) for part in firsts}
 
     def _sort_values(self) -> None:
         """Floats travel with a layer. Other values must match, since they may stand for a rank's place."""
@@ -96,7 +69,7 @@ class _Describer:
         holders = set(map(division.module_of, self._tensors))
         self._facts: defaultdict[str, list[tuple[str, object]]] = defaultdict(list)
         self._scalars: defaultdict[str, dict[Place, Scalar]] = defaultdict(dict)
-        for path, fact in self._weights.layout.facts.items():
+        for path, fact in {**self._rules.back_ends, **self._weights.layout.facts}.items():
             is_about_module = path == "" or division.module_of(path) != ""
             if is_about_module and division.module_of(path) in holders and not per_rank.search(path):
                 self._facts[division.layer_of(path)] += [] if fact.startswith("the module at") else [(path, fact)]
@@ -127,12 +100,6 @@ class _Describer:
 
     def run(self) -> Description:
         division, reading = self._division, self._reading
-        self._by_slot = {
-            name for part in division.parts if part.slot == 0 for span in part.spans for name in division.names[span]
-        }
-        self._slot_layers = {part.layer for part in division.parts if part.slot == 0}
-        self._sources = [self._sources_of(names) for names in division.names]
-        self._layers: dict[str, tuple[bytes, frozenset[str], bool]] = {}
         parts = [self._rest(part) if part.slot is None else self._expert(part, part.slot) for part in division.parts]
         if reading.history.is_broken or not reading.outline:
             parts = [part._replace(signature=b"", slices=b"", obstacle="its load was not followed") for part in parts]
@@ -151,6 +118,7 @@ class _Describer:
             outline=reading.outline,
             reads=reading.history.reads,
             unplaced=reading.exits | frozenset(reading.history.reads).difference(*(part.needs for part in parts)),
+            exchanged=frozenset(reading.history.exchanged),
             has_numbers_of_experts=any(sources & reading.history.exits for sources in of_experts),
             expert_count=count,
             can_move=self._rules.can_move,
@@ -167,7 +135,7 @@ class _Describer:
         entries = [entry for layer in sorted(layers) for entry in self._by_layer[layer]]
         fed = frozenset[str]().union(*(entry.sources for entry in entries))
         sources = frozenset[str]().union(*(self._sources[span] for span in part.spans))
-        if part.layer in self._slot_layers and not sources and not self._written_in_common(part.layer):
+        if part.layer in self._shared_by_experts and not sources and self._is_made_without_experts(part, fed):
             return Described(part.layer, None, b"", frozenset(), is_own=True)
         if unexplained := [entry.names[0] for entry in entries if not entry.value]:
             return Described(part.layer, None, b"", fed, obstacle=f"we did not see how {unexplained[0]} is loaded")
@@ -180,23 +148,25 @@ class _Describer:
         # What post-processing takes from other layers may differ at a source, whatever this layer was made from.
         return Described(part.layer, None, signature if sources <= fed else b"", fed | sources, self._slices(part))
 
+    def _is_made_without_experts(self, part: Part, fed: frozenset[str]) -> bool:
+        """For the rest of a layer of experts. Their values could also have come through Python or an unseen kernel."""
+        history, tensors = self._reading.history, [self._tensors[self._division.names[span][0]] for span in part.spans]
+        return not (self._written_in_common(part.layer) or fed & history.exits or any(map(history.is_blank, tensors)))
+
     def _written_in_common(self, layer: str) -> list[Loaded]:
         """What a layer of experts has loaded besides the rows that move with an expert."""
-        return [e for e in self._by_layer[layer] if e.names[0] not in self._by_slot and (e.sources or not e.value)]
+        return [e for e in self._by_layer[layer] if e.names[0] not in self._rows and (e.sources or not e.value)]
 
     def _expert(self, part: Part, slot: int) -> Described:
         expert = self._division.experts[part.layer].held[slot]
-        if part.layer not in self._layers:
-            self._layers[part.layer] = self._common_to_experts(part)
-        common, needs, is_independent = self._layers[part.layer]
+        common, needs, is_independent = self._shared_by_experts[part.layer]
         recipe = []
         for entry in self._by_layer[part.layer]:
-            is_row = entry.names[0] in self._by_slot
-            writes = self._rows_of(entry, part.layer)[slot] if is_row and entry.writes else []
-            if not entry.value or (is_row and not writes and entry.value != "unwritten" and not is_constant(entry)):
+            writes = rows[slot] if (rows := self._rows.get(entry.names[0])) else None
+            if not entry.value or (entry.writes and writes == []):
                 obstacle = f"we did not see how expert {expert} of {entry.names[0]} is loaded"
                 return Described(part.layer, expert, b"", needs, obstacle=obstacle)
-            if is_row:
+            if writes is not None:
                 recipe.append((entry.names[0], sorted(f"{write.into}{write.value}" for write in writes) or entry.value))
                 needs = needs.union(*(write.names for write in writes))
         if not needs or not recipe:
@@ -206,7 +176,7 @@ class _Describer:
 
     def _common_to_experts(self, part: Part) -> tuple[bytes, frozenset[str], bool]:
         """For the experts of one layer: what their signatures share, what each needs besides its own rows, and whether
-        they depend on that layer alone."""
+        each is what it would be beside any others."""
         slots, entries = len(self._division.experts[part.layer].held), self._by_layer[part.layer]
         names = [[name for name in self._division.names[span] if name in self._by_name] for span in part.spans]
         forms = [[(name, self._form(name, slots)) for name in group] for group in names]
@@ -216,20 +186,26 @@ class _Describer:
         facts = sorted(self._facts[part.layer])
         common = _digest(self._common, part.layer, facts, forms, sizes, recipe, bool(written) and self._rules.can_move)
         fed = frozenset[str]().union(*(entry.sources for entry in entries))
-        foreign = frozenset[str]().union(*(self._sources[span] for span in part.spans)) - fed
-        return common, foreign.union(*(entry.sources for entry in written)), not foreign
+        sources = fed.union(*(self._sources[span] for span in part.spans))
+        if sources != fed or self._mixes_experts(part.layer):
+            return common, sources, False
+        return common, frozenset[str]().union(*(entry.sources for entry in written)), True
+
+    def _mixes_experts(self, layer: str) -> bool:
+        """Whether a value is reduced over this rank's experts, as one scale for all of them is."""
+        held, experts_of = self._division.experts[layer].held, defaultdict(set)
+        for entry in self._by_layer[layer]:
+            for expert, writes in zip(held, self._rows.get(entry.names[0], ()), strict=False):
+                for name in (name for write in writes for name in write.names):
+                    experts_of[name].add(expert)
+        pooled = (set().union(*(experts_of.get(name, ()) for name in names)) for names in self._reading.history.pooled)
+        # With only one expert here, we cannot tell a reduction within it from one that a source has made over several.
+        return any(len(experts) >= min(2, len(set(held))) for experts in pooled)
 
     def _form(self, name: str, slots: int | None = None) -> object:
         tensor = self._tensors[name]
         first = 1 if tensor.ndim and len(tensor) == slots else 0
         return tensor.dtype, tensor.shape[first:], tensor.stride()[first:], self._offsets[name], tensor.device.type
-
-    def _rows_of(self, entry: Loaded, layer: str) -> list[list[Write]]:
-        """For each slot, its writes as if it were the first."""
-        if entry.names[0] not in self._rows:
-            slots = len(self._division.experts[layer].held)
-            self._rows[entry.names[0]] = _by_row(entry, slots)
-        return self._rows[entry.names[0]]
 
     def _slices(self, part: Part) -> bytes:
         found: list[HeldSlice | None] = []
@@ -237,40 +213,8 @@ class _Describer:
         for span in part.spans:
             for name in self._unchanged.intersection(self._division.names[span]):
                 entry = self._by_name[name]
-                writes = entry.writes if part.slot is None else self._rows_of(entry, part.layer)[part.slot]
-                for into, (source, view), _ in _copies(writes):
+                writes = entry.writes if part.slot is None else self._rows[name][part.slot]
+                for into, (source, view) in slices.lasting_copies(writes):
                     found.append(slices.held_slice(source, self._forms[source], view, into, start))
             start += self._division.run(int(self._weights.spans.size[span]), part.layer, part.slot)[1]
         return slices.pack(sorted(filter(None, found), key=lambda held: (held.name, held.offset)))
-
-
-def is_constant(entry: Loaded) -> bool:
-    return entry.value.startswith("constant")
-
-
-def _copies(writes: list[Write]) -> Iterable[tuple[View, tuple[str, View], object]]:
-    return [(w.into, w.value, w.names) for w in slices.lasting_copies(writes) if not isinstance(w.value, str)]
-
-
-def _by_row(entry: Loaded, slots: int) -> list[list[Write]]:
-    rows: list[list[Write]] = [[] for _ in range(slots)]
-    whole = entry.view
-    length = math.prod(whole.shape) // slots
-    has_rows = whole.offset == 0 and whole.end == length * slots and (slots == 1 or whole.stride[:1] == (length,))
-    for write in entry.writes:
-        into, value = write.into, write.value
-        first = into.offset // max(length, 1)
-        if not has_rows or into.dtype != whole.dtype:
-            split = []
-        elif into.end <= (first + 1) * length:
-            split = [write]
-        elif into.stride[0] == length and into.row(0).end <= (first + 1) * length and not isinstance(value, str):
-            split = [Write(into.row(n), (value[0], value[1].row(n)), write.names) for n in range(into.shape[0])]
-        else:
-            split = []
-        for slot, one in enumerate(split, first):
-            rows[slot].append(one._replace(into=one.into._replace(offset=one.into.offset - slot * length)))
-        if not split:  # It may have mixed the rows, so each is the same only in the same slot of the same tensor.
-            for slot, row in enumerate(rows):
-                row.append(Write(whole._replace(offset=0), f"slot {slot} of {into}{value}", write.names))
-    return rows

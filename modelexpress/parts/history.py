@@ -5,6 +5,7 @@ That is the evidence that two ranks hold the same weights. It needs no knowledge
 
 import contextlib
 import logging
+import re
 import secrets
 import threading
 import weakref
@@ -25,6 +26,24 @@ from modelexpress.model.build.untouched import bytes_of, digest_of
 log = logging.getLogger(__name__)
 
 _SAMPLES_PER_AXIS = 5
+_COLLECTIVE = re.compile(r"c10d|all_?reduce|all_?gather|reduce_scatter")
+_REDUCTIONS = frozenset(
+    {
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "aminmax",
+        "sum",
+        "mean",
+        "median",
+        "prod",
+        "std",
+        "var",
+        "norm",
+        "linalg_vector_norm",
+    }
+)
 # These hand values to Python or to native code, without an operation that a dispatch mode could see.
 _EXITS = frozenset({"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"})
 
@@ -48,6 +67,9 @@ class View(NamedTuple):
     def end(self) -> int:
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
 
+    def in_bytes(self) -> tuple[int, int]:
+        return self.offset * self.dtype.itemsize, self.end * self.dtype.itemsize
+
     def row(self, index: int) -> "View":
         return View(self.dtype, self.offset + index * self.stride[0], self.shape[1:], self.stride[1:])
 
@@ -69,6 +91,7 @@ class _Given(NamedTuple):
 class Memory:
     given: _Given | None = None  # Set if it holds a tensor of the checkpoint.
     writes: list[Write] = field(default_factory=list)
+    extents: list[tuple[int, int]] = field(default_factory=list)  # The bytes of each write.
     names: set[str] = field(default_factory=set)
     state: int = 0  # Sums up the writes in any order, since a model may load on several threads.
     sample: tuple[View, torch.Tensor] | None = None  # A few of the values that its first plain copy wrote.
@@ -81,7 +104,10 @@ class History(_python_dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.reads: defaultdict[str, set[View]] = defaultdict(set)  # By the name in the checkpoint.
         self.exits: set[str] = set()  # The checkpoint's tensors from which values have reached Python.
+        self.exchanged: set[str] = set()  # Those from which values have reached other ranks.
+        self.pooled: set[frozenset[str]] = set()  # Each went into one reduction over a tensor's outermost axis.
         self.is_broken = False
+        self._blank: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
         self._number: tuple[object, str, frozenset[str]] | None = None  # The last that Python has read and not written.
         self._lock = threading.RLock()
@@ -124,6 +150,21 @@ class History(_python_dispatch.TorchDispatchMode):
     def of(self, tensor: torch.Tensor) -> Memory | None:
         return next((self._memory.get(storage) for storage in storages([tensor])), None)
 
+    def is_blank(self, tensor: torch.Tensor) -> bool:
+        """Whether we saw it allocated and never written, so that whatever it holds was put there unseen."""
+        return not self.of(tensor) and any(storage in self._blank for storage in storages([tensor]))
+
+    def _names_in(self, tensor: torch.Tensor) -> set[str]:
+        """The checkpoint's tensors that these very bytes depend on. Other rows of the storage do not count."""
+        if not (memory := self.of(tensor)):
+            return set()
+        low, high = View.of(tensor).in_bytes()
+        if memory.given or high - low >= tensor.untyped_storage().nbytes():
+            return memory.names
+        return set().union(
+            *(w.names for w, (a, b) in zip(memory.writes, memory.extents, strict=True) if a < high and low < b)
+        )
+
     def read(self, tensor: torch.Tensor) -> str:
         """Names the tensor's value."""
         if not (memory := self.of(tensor)):
@@ -150,13 +191,13 @@ class History(_python_dispatch.TorchDispatchMode):
             filler = memory.given.filler
             source = args[1] if filler is None else filler.to(args[0].device).expand(args[1].shape)
             result = func(args[0], source, *args[2:], **kwargs)
-            self._safely(self._note_copy, args[0], args[1], memory.given)
+            self.safely(self._note_copy, args[0], args[1], memory.given)
         else:
             result = func(*args, **kwargs)
-            self._safely(self._note, func, args, kwargs, result)
+            self.safely(self._note, func, args, kwargs, result)
         return result
 
-    def _safely(self, note: Callable[..., None], *args: Any) -> None:
+    def safely(self, note: Callable[..., None], *args: Any) -> None:
         try:
             with self._lock:
                 note(*args)
@@ -178,14 +219,21 @@ class History(_python_dispatch.TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if name in ("copy_", "fill_", "zero_"):  # They do not read what they overwrite.
             inputs, args = inputs[1:], args[1:]
+        elif "empty" in name:
+            self._blank.update(storages(results))
+            return
         elif name.endswith("_like") or name.startswith("new_"):
             return
         known = [memory for tensor in inputs if (memory := self.of(tensor))]
         aliased = set(storages(inputs + written))
         fresh = [tensor for tensor in results if not aliased.issuperset(storages([tensor]))]
+        if known and _COLLECTIVE.search(str(func)):
+            self.exchanged.update(*(memory.names for memory in known))
         if not written and not (known and (fresh or not results)):
             return
-        names = frozenset[str]().union(*(memory.names for memory in known))
+        names = frozenset[str]().union(*map(self._names_in, inputs))
+        if name in _REDUCTIONS and inputs and _reduces_outermost_axis(func, args, kwargs):
+            self.pooled.add(names)
         value = xxhash.xxh3_128_hexdigest(f"{func}{self._text([*args, *sorted(kwargs.items())])}".encode())
         if name == "fill_" and not inputs and self._number and self._number[0] == args[0]:
             (_, value, names), self._number = self._number, None
@@ -207,6 +255,7 @@ class History(_python_dispatch.TorchDispatchMode):
         for storage in storages([into]) if into.numel() else ():
             memory = self._memory.setdefault(storage, Memory())
             memory.writes.append(write := Write(View.of(into), value, frozenset(names)))
+            memory.extents.append(write.into.in_bytes())
             memory.names |= write.names
             memory.state += xxhash.xxh3_128_intdigest(f"{write.into}{value}".encode())
         return memory
@@ -230,6 +279,17 @@ class Exits(TorchFunctionMode):
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     steps = tuple(slice(None, None, length // _SAMPLES_PER_AXIS + 1) for length in tensor.shape)
     return tensor[steps].clone(memory_format=torch.contiguous_format)
+
+
+def _reduces_outermost_axis(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Experts lie along that axis, so the result may depend on which of them a rank holds."""
+    values = dict(zip((spec.name for spec in func._schema.arguments), args, strict=False)) | kwargs
+    tensor, axes = args[0], values.get("dim")
+    if "other" in values or not tensor.ndim:  # That is `max` or `min` of two tensors.
+        return False
+    axes = [axes] if isinstance(axes, int) else axes or range(tensor.ndim)
+    outermost = max(range(tensor.ndim), key=lambda axis: (axis == 0 or tensor.shape[axis] > 1) * tensor.stride(axis))
+    return any(axis % tensor.ndim == outermost for axis in axes)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

@@ -1,6 +1,7 @@
 """What a model's tensors held when it had read its checkpoint, before post-processing."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -54,7 +55,10 @@ class Reading:
         with self.history.watching():
             yield
         self.loaded = []
-        # A model that cannot be examined still loads, and discovery then says why it is not shared.
+        self.history.safely(self._examine_if_possible)
+
+    def _examine_if_possible(self) -> None:
+        """A model that cannot be examined still loads, and discovery then says why it is not shared."""
         with contextlib.suppress(ModelExpressError):
             self._examine(ModelContents(self._model, self._scope))
 
@@ -77,6 +81,31 @@ class Reading:
                 loaded.append(Loaded(names, View.of(tensor), value if is_constant else "", [], frozenset()))
         found = storage_digests(copied)
         self.loaded = [entry._replace(digest=found.get(entry.names[0], b"")) for entry in loaded]
+
+
+def by_row(entry: Loaded, slots: int) -> list[list[Write]]:
+    """For each slot of a tensor of experts, its writes as if it were the first."""
+    rows: list[list[Write]] = [[] for _ in range(slots)]
+    whole = entry.view
+    length = math.prod(whole.shape) // slots
+    has_rows = whole.offset == 0 and whole.end == length * slots and (slots == 1 or whole.stride[:1] == (length,))
+    for write in entry.writes:
+        into, value = write.into, write.value
+        first = into.offset // max(length, 1)
+        if not has_rows or into.dtype != whole.dtype:
+            split = []
+        elif into.end <= (first + 1) * length:
+            split = [write]
+        elif into.stride[0] == length and into.row(0).end <= (first + 1) * length and not isinstance(value, str):
+            split = [Write(into.row(n), (value[0], value[1].row(n)), write.names) for n in range(into.shape[0])]
+        else:
+            split = []
+        for slot, one in enumerate(split, first):
+            rows[slot].append(one._replace(into=one.into._replace(offset=one.into.offset - slot * length)))
+        if not split:  # It may have mixed the rows, so each is the same only in the same slot of the same tensor.
+            for slot, row in enumerate(rows):
+                row.append(Write(whole._replace(offset=0), f"slot {slot} of {into}{value}", write.names))
+    return rows
 
 
 def storage_digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:

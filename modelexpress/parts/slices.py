@@ -38,15 +38,15 @@ class HeldSlice(NamedTuple):
         return View(self.dtype, 0, boxes.shape_of(self.box), self.stride).end * self.dtype.itemsize
 
 
-def lasting_copies(writes: Sequence[Write]) -> list[Write]:
-    """The plain copies that no other write comes near."""
+def lasting_copies(writes: Sequence[Write]) -> list[tuple[View, tuple[str, View]]]:
+    """The plain copies that no other write comes near: where each went, and what it was of."""
     ordered, kept, reached = sorted(writes, key=lambda write: write.into.offset), [], 0
     if len({write.into.dtype for write in writes}) > 1:
         return []
     for write, after in zip(ordered, [*ordered[1:], None], strict=False):
         is_clear = reached <= write.into.offset and (after is None or write.into.end <= after.into.offset)
         if is_clear and not isinstance(write.value, str):
-            kept.append(write)
+            kept.append((write.into, write.value))
         reached = max(reached, write.into.end)
     return kept
 

@@ -87,6 +87,9 @@ class PartList:
         with self._lock:
             self._experts |= {(part.layer, part.expert): part for part in parts if part.HasField("expert")}
 
+    def has_slots(self, layer: str) -> bool:
+        return layer in self._slots
+
     def arrivals(self, layer: str, experts: Sequence[int]) -> dict[int, int]:
         """The parts that change if the layer's slots get these experts. An engine leaves alone a slot that gets -1."""
         slots = zip(self._slots.get(layer, ()), experts, strict=False)

@@ -104,7 +104,7 @@ class Share:
     def moving(self, layer: str, experts: Sequence[int]) -> Iterator[None]:
         """The body puts these logical experts in the layer's slots. It waits for no reader, and none holds it up."""
         parts = self.shard.parts
-        if parts is None:
+        if not parts or not parts.has_slots(layer):  # Then we cannot say what the layer holds afterwards.
             self.withdraw()
         arrivals = parts.arrivals(layer, experts) if parts else {}
         if parts and arrivals:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import modelexpress as mx
+from modelexpress.engines.boundary import attempt
 from modelexpress.load.family import reshard
 from modelexpress.pull.progress import PullProgress
 from modelexpress.serve.worker import Worker
@@ -221,6 +222,45 @@ class ScalesByAllExperts(toy.Model):
         self.layers[0].experts.scale = self.layers[0].experts.fused.max()
 
 
+class FoldsOneScaleIntoAllExperts(toy.Model):
+    def post_process(self):
+        super().post_process()
+        self.layers[0].experts.fused.data /= self.layers[0].experts.fused.abs().max()
+
+
+class KeepsAScaleThatCameThroughPython(toy.Model):
+    def post_process(self):
+        super().post_process()
+        self.layers[0].experts.scale = torch.tensor([self.layers[0].experts.fused[0, 0, 0].item()])
+
+
+class KeepsWhatAnUnseenKernelWrote(toy.Model):
+    def post_process(self):
+        super().post_process()
+        experts = self.layers[0].experts
+        experts.first = torch.empty(4)
+        ctypes.memmove(experts.first.data_ptr(), experts.fused.data_ptr(), 16)
+
+
+class PacksByItsBackEnd(toy.Model):
+    def __init__(self, place):
+        super().__init__(place)
+        self.layers[0].experts.backend = "flipped" if place.ep == 2 else "plain"
+
+    def post_process(self):
+        super().post_process()
+        if (experts := self.layers[0].experts).backend == "flipped":
+            experts.fused.data = experts.fused.flip(1)
+
+
+class ScalesEachExpertByItself(toy.Model):
+    def post_process(self):
+        for row in self.layers[0].experts.fused:
+            row /= row.abs().max()
+        super().post_process()
+        self.layers[1].experts.fused.data /= self.layers[1].experts.fused.amax(dim=(1, 2), keepdim=True)
+
+
 class KeepsAFloatOfAllExperts(toy.Model):
     def post_process(self):
         super().post_process()
@@ -262,6 +302,8 @@ class MakesAConstantOfItsRank(toy.Model):
     [
         *(ExpertsOfItsOwn, ConvertsFirst, LoadsOnAPool, LoadsUnseen, AssignsData, GoesThroughPython, FillsWithANumber),
         *(ScalesByAllExperts, KeepsAFloatOfAllExperts, DerivesAcrossLayers, KeepsAFloatOutsideLayers),
+        *(FoldsOneScaleIntoAllExperts, KeepsAScaleThatCameThroughPython, KeepsWhatAnUnseenKernelWrote),
+        PacksByItsBackEnd,
         *(KeepsAFloatBesideExperts, HasAConstantOfItsRank, MakesAConstantOfItsRank),
     ],
 )
@@ -274,6 +316,54 @@ def test_state_that_differs_between_layouts_is_never_taken_from_another(kind, se
 def test_such_state_is_taken_from_a_rank_that_made_it_from_the_same(kind, serve, rank):
     serve(EP2, kind=kind)
     assert is_right(rank(EP3[2], kind=kind).load())
+
+
+def test_a_rank_with_one_expert_does_not_take_it_scaled_beside_others(serve, rank, folder):
+    serve(EP2, kind=FoldsOneScaleIntoAllExperts)
+    assert is_right(rank(Place((1,), TOTAL, ep=6, rank=1), folder=folder, kind=FoldsOneScaleIntoAllExperts).load())
+
+
+def test_a_reduction_within_each_expert_leaves_it_free_to_move(serve, rank):
+    serve(EP2, kind=ScalesEachExpertByItself)
+    assert is_right(rank(EP3[1], kind=ScalesEachExpertByItself).load())
+
+
+def test_a_rank_that_lacks_nothing_still_gives_real_values_to_a_collective(serve, rank, stack):
+    """Another rank of its replica is resharding, and will keep the result."""
+    given = []
+
+    class Reduces(toy.Model):
+        def post_process(self):
+            super().post_process()
+            torch.distributed.all_reduce(norm := self.layers[0].norm.clone())
+            given.append(norm.tolist())
+
+    class BesideARankThatLacks(toy.Rank):
+        def vote(self, ballot):
+            return ballot._replace(text="yes") if given and self.builds and not ballot.text else ballot
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    stack.callback(torch.distributed.destroy_process_group)
+    serve(EP2, kind=Reduces)
+    target = BesideARankThatLacks(WHOLE, rank(WHOLE).worker, kind=Reduces).load()
+    assert target.builds == 2 and given[-1] == TENSORS["layers.0.norm"].tolist()
+
+
+@pytest.mark.parametrize("step", ["modelexpress.parts.reading.storage_digests", "modelexpress.engines.family.describe"])
+def test_a_failure_to_describe_the_parts_costs_neither_the_load_nor_exact_matches(step, rank, monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(step, fail)
+    source = rank(WHOLE, read=lambda: TENSORS)
+    source.attempt = attempt
+    assert is_right(source.load()) and is_right(rank(WHOLE).load())
+
+
+def test_a_source_that_cannot_say_what_a_move_left_withdraws(serve):
+    (source,) = serve([WHOLE])
+    with source.share.moving("layers.0", [1, 0]):
+        assert source.share.is_withdrawn
 
 
 class ConvertsInPlaceUnseen(toy.Model):

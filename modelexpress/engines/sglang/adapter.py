@@ -29,7 +29,7 @@ from modelexpress.model.backup import Backup
 from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
 from modelexpress.model.contents import ModelContents
 from modelexpress.model.weights import Weights
-from modelexpress.parts.describe import Description
+from modelexpress.parts.description import Description
 from modelexpress.parts.feed import Feed
 from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker

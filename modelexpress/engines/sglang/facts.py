@@ -55,7 +55,10 @@ def expert_layers(model: nn.Module) -> list[ExpertLayer]:
         # A model that supports EPLB has this method, on the block around its experts.
         block = model.get_submodule(name.rpartition(".")[0])
         rows = block.get_moe_weights() if hasattr(block, "get_moe_weights") else []  # type: ignore[operator]
-        has_plain_rows = all(len(row) == len(slots) and row.is_contiguous() for row in rows)
+        # It leaves out the rows of shared experts, which never move.
+        whole = {parameter.data_ptr(): parameter.data for parameter in layer.parameters() if parameter.numel()}
+        rows = [whole.get(row.data_ptr(), row) for row in rows if row.numel()]
+        has_plain_rows = all(len(row) == len(slots) and row.stride(0) == row[0].numel() for row in rows)
         layers.append(ExpertLayer(name, slots, count, rows if has_plain_rows else []))
     return layers
 

@@ -9,7 +9,7 @@ from modelexpress import limits
 from modelexpress.identity.family import family_of
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.build.outline import pack
-from modelexpress.parts.describe import Description
+from modelexpress.parts.description import Description
 from modelexpress.pieces.manifest import Manifest, scalars_to_wire
 from modelexpress.registry import labels
 from modelexpress.registry.convert import to_wire

@@ -19,7 +19,7 @@ from modelexpress.model.weights import store_of
 from modelexpress.parts import boxes, slices
 from modelexpress.parts.boxes import Box
 from modelexpress.parts.cover import Holder
-from modelexpress.parts.describe import Description, forms_of
+from modelexpress.parts.description import Description, forms_of
 from modelexpress.parts.history import View
 from modelexpress.parts.slices import HeldSlice
 from modelexpress.pieces.cutting import Segments, fragments_of

@@ -25,7 +25,7 @@ from modelexpress.load.target import Agreement, FamilyTarget, Target
 from modelexpress.model.build.outline import Outline
 from modelexpress.model.weights import Weights
 from modelexpress.parts.cover import Holder, cover
-from modelexpress.parts.describe import Described, Description
+from modelexpress.parts.description import Described, Description
 from modelexpress.parts.feed import Feed
 from modelexpress.pieces.manifest import Manifest, scalars_from_wire
 from modelexpress.pull.progress import Receipts, bytes_received
@@ -121,7 +121,9 @@ class FromFamily:
 
     def _plan(self) -> Plan:
         needs = [self._described.parts[index].needs for index in self._lacking]
-        return Plan(self._described, self._described.unplaced.union(*needs) if needs else (), self._supply.holders)
+        # Even a rank that lacks nothing must not give placeholders to a collective whose result another rank keeps.
+        names = self._described.exchanged.union(*needs, self._described.unplaced if needs else ())
+        return Plan(self._described, names, self._supply.holders)
 
     def _reshard(self) -> Pulled:
         agree = self._agree

@@ -10,7 +10,7 @@ from modelexpress.load.family.members import Members
 from modelexpress.load.outcomes import Wanted
 from modelexpress.load.status import Status
 from modelexpress.parts.cover import Holder
-from modelexpress.parts.describe import Described
+from modelexpress.parts.description import Described
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pieces.overlap import Overlap, as_set
 from modelexpress.pieces.store import PieceStore

@@ -33,7 +33,10 @@ SCOPE = Scope(
 
 
 # In a layer of experts, these say how tokens reach the experts and how many there are, and not what their bytes mean.
-PER_RANK = r"\.(prepare_finalize|moe_parallel_config)\b"
+PER_RANK = (
+    r"\.(prepare_finalize|moe_parallel_config)\b|\.impl\.is_dp_ep$|\.fused_experts\."
+    r"(num_dispatchers|use_dp|[te]p_(rank|size)|local_expert_offset|((global|local)_num|num|num_local)_experts)$"
+)
 
 
 def library_facts(device: torch.device) -> dict[str, str]:

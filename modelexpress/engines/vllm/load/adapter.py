@@ -35,7 +35,7 @@ from modelexpress.load.status import StartLimit
 from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
 from modelexpress.model.discover import FirstLoad, rediscover
 from modelexpress.model.weights import Weights
-from modelexpress.parts.describe import Description
+from modelexpress.parts.description import Description
 from modelexpress.parts.feed import Feed
 from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker

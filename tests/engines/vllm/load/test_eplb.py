@@ -5,22 +5,29 @@ vLLM refuses EPLB on a CPU, so it is switched on after the config's checks, and 
 
 import functools
 import random
+import re
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+import vllm
 import xxhash
 from vllm.distributed import get_ep_group
 from vllm.distributed.elastic_ep.elastic_execute import ElasticEPScalingExecutor
 from vllm.distributed.eplb import eplb_state, rebalance_execute
 from vllm.distributed.eplb.eplb_communicator import TorchDistGlooStagedEplbCommunicator
+from vllm.distributed.utils import stateless_init_torch_distributed_process_group
 
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import plugin
+from modelexpress.engines.vllm.identity.facts import PER_RANK
+from modelexpress.load.vote import Ballot, Verdict, gather, vote
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 from tests.engines.vllm.loading import Loading, outputs
+from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates]
 
@@ -190,3 +197,23 @@ def test_a_rank_that_joins_shares_the_experts_that_move_to_it(folders, registry,
     source.ranks[1].kill()
     assert start(bare, Balanced).state() == plain.state()
     assert joiners.log() == [[], []]
+
+
+def test_ranks_vote_and_gather_on_the_stateless_groups_of_elastic_ep():
+    port = free_port()
+
+    def take_part(rank):
+        groups = [stateless_init_torch_distributed_process_group("127.0.0.1", port, rank, 2, "gloo")]
+        return vote(groups, Ballot(Verdict(rank), f"from {rank}")), gather(groups, b"x" * 3 * rank)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(take_part, range(2))) == [(Ballot(Verdict.NO_SOURCE, "from 1"), [b"", b"xxx"])] * 2
+
+
+def test_what_gpu_kernels_note_about_their_rank_is_left_out_of_signatures():
+    """They cannot be built here, so their source is read. A name that is missed would keep EP sizes from sharing."""
+    sources = Path(vllm.__file__).with_name("model_executor").glob("layers/fused_moe/experts/*.py")
+    setting = re.compile(r"self\.(\w+) = [\w.]*\.(?:num_local_experts|[ed]p_rank|[ed]p_size)$", re.MULTILINE)
+    names = {name for source in sources for name in setting.findall(source.read_text())}
+    assert len(names) > 3
+    assert not [name for name in names if not re.search(PER_RANK, f"moe_kernel.impl.fused_experts.{name}")]
