@@ -1,8 +1,11 @@
 """A vLLM target of another EP size against an exact match, and the planning for a model of DeepSeek's size."""
 
 import contextlib
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,23 +17,29 @@ from modelexpress.parts.cover import Holder, cover
 from modelexpress.pieces.cutting import Pieces, Segments, piece_size_of_part
 from modelexpress.pieces.overlap import Placement
 from modelexpress.wire import peer_pb2
-from tests.support.processes import RegistryProcess
+from tests.support.processes import CONTEXT, RegistryProcess
 
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 8, "num_experts": 32, "moe_intermediate_size": 512}
-MANY = {"hidden_size": 64, "num_hidden_layers": 61, "num_experts": 64, "moe_intermediate_size": 32}
+MANY = {"hidden_size": 64, "num_hidden_layers": 16, "num_experts": 64, "moe_intermediate_size": 32}
 LAYERS, EXPERTS, RANKS = 61, 256, 32
 EXPERT_TENSORS = (29_360_128, 7168, 14_680_064, 3584)
 
 
 def run():
+    """The ranks come from a fork server that has imported vLLM, so this part has a process of its own."""
+    lines = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [Row(*row) for row in json.loads(lines.splitlines()[-1])]
+
+
+def measure():
     exact, other, storage, plain = compare(LARGE, 5)
     yield at_most("Another EP size, bytes received against the shard", other["received"] / other["shard"], 1.05)
     yield at_most("The same, whole load against an exact match", *ratio(other["seconds"], exact["seconds"], 1.2))
     yield Row("The same, transfer alone", *ratio(other["transfer"], exact["transfer"], "none", True))
     yield Row("A storage load that records its parts, against vLLM's own", *ratio(storage, plain, "none", True))
-    exact, other, storage, plain = compare(MANY, 1)
+    exact, other, storage, plain = compare(MANY, 3)
     yield Row(
-        "3,904 tiny experts, another EP size against an exact match",
+        "1,024 tiny experts, another EP size against an exact match",
         *ratio(other["seconds"], exact["seconds"], "none", True),
     )
     yield Row("The same, a storage load against vLLM's own", *ratio(storage, plain, "none", True))
@@ -130,3 +139,8 @@ def planning_seconds():
         if planned != len(ours):
             raise RuntimeError(f"the plan has {planned} of {len(ours)} pieces")
     return statistics.median(times)
+
+
+if __name__ == "__main__":
+    CONTEXT.set_forkserver_preload(["tests.engines.vllm.preload"])
+    print(json.dumps(list(measure())))

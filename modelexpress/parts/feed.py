@@ -32,6 +32,7 @@ class Feed(NamedTuple):
     def _tensors(
         self, entries: list[tuple[str, str, list[int]]], reading: Reading, experts: Collection[int]
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        values: dict[str, torch.Tensor] = {}
         for name, dtype_name, shape in entries:
             # A model takes long to pass over other ranks' experts. If it needed one, its signatures will not match.
             if not self.value_of and (expert := _EXPERT_WEIGHT.search(name)) and int(expert[1]) not in experts:
@@ -39,9 +40,13 @@ class Feed(NamedTuple):
             if self.value_of and (real := self.value_of(name)) is not None:
                 yield name, real
                 continue
-            value = made_up_value(dtype_name)
-            if (nbytes := math.prod(shape) * value.element_size()) <= _LARGEST_FILLED_BYTES:
-                yield name, value.expand(shape).clone(memory_format=torch.contiguous_format)
-            else:
-                reading.history.give(name, zeros := host_buffer(nbytes).view(value.dtype).view(shape), value)
-                yield name, zeros
+            # Making a placeholder is no part of the load, and is far quicker if no mode watches it.
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                value = values.get(dtype_name)
+                if value is None:
+                    value = values[dtype_name] = made_up_value(dtype_name)
+                if (nbytes := math.prod(shape) * value.element_size()) <= _LARGEST_FILLED_BYTES:
+                    tensor = value.expand(shape).clone(memory_format=torch.contiguous_format)
+                else:
+                    reading.history.give(name, tensor := host_buffer(nbytes).view(value.dtype).view(shape), value)
+            yield name, tensor

@@ -20,7 +20,7 @@ import xxhash
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from modelexpress.model.build.trace import storages
+from modelexpress.model.build.trace import only_views, storages
 from modelexpress.model.build.untouched import bytes_of, digest_of
 
 log = logging.getLogger(__name__)
@@ -187,6 +187,8 @@ class History(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if only_views(func):
+            return func(*args, **kwargs)
         if func is torch.ops.aten.copy_.default and (memory := self.of(args[1])) and memory.given and not memory.writes:
             filler = memory.given.filler
             source = args[1] if filler is None else filler.to(args[0].device).expand(args[1].shape)

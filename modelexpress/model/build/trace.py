@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import gc
 import sys
 import types
@@ -54,6 +55,9 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
+        # Most operations of a load are views, which matter only if their function goes on to leave torch.
+        if only_views(func) and not _UNSEEN_EXITS.intersection(_caller().f_code.co_names):
+            return result
         name = func.__name__.partition(".")[0]
         takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
         # In inference mode, `table.to(weight)` and `table.view_as(weight)` arrive whole. They read only the table.
@@ -121,9 +125,18 @@ class _Filled:
         return not nbytes or (index >= 0 and address + nbytes <= self._ends[index])
 
 
+@functools.cache
+def only_views(func: Any) -> bool:
+    """In inference mode, an operation such as `reshape` arrives before it is decided whether it copies."""
+    return bool(getattr(func, "is_view", False)) and not func._can_decompose() and "lift" not in func.__name__
+
+
 def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
     for value in values:
-        if isinstance(value, list | tuple):
+        if type(value) is torch.Tensor and value.layout == torch.strided:  # The usual case, by a shorter way.
+            if not value.is_meta and torch._C._has_storage(value):
+                yield value.untyped_storage()
+        elif isinstance(value, list | tuple):
             yield from storages(value)
         elif hasattr(value, "__tensor_flatten__"):
             yield from storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
