@@ -1,4 +1,7 @@
-"""Tries every architecture and weight format, and writes docs/models.md. With names, it tries and prints only those."""
+"""Tries every architecture and weight format, and writes docs/models.md. With names, it tries and prints only those.
+
+With --other-layout, each target has another id of its source's family, and so loads by part. That writes no table.
+"""
 
 import multiprocessing.forkserver
 import os
@@ -18,7 +21,7 @@ if __name__ == "__main__":
     multiprocessing.forkserver.ensure_running()  # It imports vLLM while we do.
     from tests.zoo import table
     from tests.zoo.cases import ARCHITECTURES, VARIANTS, try_case
-    from tests.zoo.trial import DIFFERENT
+    from tests.zoo.trial import DIFFERENT, Trial
 
     def run(name):
         result = try_case(name, folder := WORK / re.sub(r"\W+", "_", name))
@@ -26,7 +29,8 @@ if __name__ == "__main__":
         print(table.row(name, result), flush=True)
         return name, result
 
-    names = sys.argv[1:] or [*ARCHITECTURES, *VARIANTS]
+    names = [name for name in sys.argv[1:] if name != "--other-layout"] or [*ARCHITECTURES, *VARIANTS]
+    Trial.other_layout = "--other-layout" in sys.argv
     if unknown := set(names) - {*ARCHITECTURES, *VARIANTS}:
         sys.exit(f"there is no row {unknown.pop()!r} in docs/models.md")
     WORK.mkdir(exist_ok=True)

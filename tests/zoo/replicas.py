@@ -12,18 +12,22 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 
+from modelexpress.engines.vllm.identity import derive
 from tests.engines.vllm.ranks import PROMPTS, Rank, name_groups_by_replica
 from tests.zoo.state import describe, fill_fresh_memory
 
 
 class ZooRank(Rank):
-    def __init__(self, log):
+    def __init__(self, log, is_other_layout=False):
         os.dup2(descriptor := os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stdout.fileno())
         os.dup2(descriptor, sys.stderr.fileno())
         fill_fresh_memory()
         # vLLM inspects each model's class in a new Python, which would take most of the time.
         registry._run_in_subprocess = lambda inspect: inspect()
         self.models = []
+        if is_other_layout:
+            derived = derive._derived_settings
+            derive._derived_settings = lambda *arguments: derived(*arguments) | {"vllm_pp_layer_partition": "other"}
 
     def start_engine(self, folder, before=None, **options):
         super().__init__(folder, before, **options)
