@@ -140,7 +140,7 @@ def sources(
     """Show who serves what, who is loading, and why a replica read storage."""
     if watch and wait:
         raise SettingsError("give --watch or --wait, not both")
-    from modelexpress.cli import sources
+    from modelexpress.cli.fleet import sources
 
     if wait:
         sources.wait(model.strip(), wait, _seconds(timeout), as_json)
@@ -168,7 +168,7 @@ def drain(
 @app.command()
 def diff(left: _Identity, right: _Identity, as_json: _Json = False) -> None:
     """Show why two identities differ, field by field."""
-    from modelexpress.cli.diff import run
+    from modelexpress.cli.fleet.diff import run
 
     run(left, right, as_json)
 

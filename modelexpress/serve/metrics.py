@@ -34,7 +34,11 @@ SHARES = Gauge("mx_shares", "Shards on offer.", registry=_ALL)
 
 def count_load(summary: Summary, reason: str) -> None:
     LOADS.labels(summary.origin, reason).inc()
-    _LOADED.labels(summary.origin).inc(summary.bytes)
+    if summary.bytes_from_storage and summary.bytes_by_source:  # Other layouts had only some of the weights.
+        _LOADED.labels("storage").inc(summary.bytes_from_storage)
+        _LOADED.labels("peer").inc(max(summary.bytes - summary.bytes_from_storage, 0))
+    else:
+        _LOADED.labels(summary.origin).inc(summary.bytes)
     _SECONDS.labels(summary.origin).observe(summary.seconds)
     _RATE.labels(summary.origin).set(summary.bytes / summary.transfer_seconds if summary.transfer_seconds else 0)
 

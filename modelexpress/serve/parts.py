@@ -1,5 +1,6 @@
 """The parts that a share holds now. Its engine may move experts between ranks while it serves."""
 
+import copy
 import dataclasses
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,6 +47,7 @@ class PartList:
         self._version = 1
         self._moved_at = np.zeros(len(store.pieces), np.int64)  # The version in which each piece last changed.
         self._lock = threading.Lock()
+        self._answers: dict[tuple[bool, bool], pb.Parts] = {}
         self._experts: dict[tuple[str, int], pb.Part] = {}  # Of the whole replica, by layer and logical expert.
         self._slots: dict[str, list[int]] = {}  # By layer: the part in each of its slots.
         for index, part in enumerate(self._parts):
@@ -61,15 +63,18 @@ class PartList:
         return self._version > 1
 
     def to_wire(self, request: pb.PartsRequest) -> pb.Parts:
+        """Hundreds of readers ask, so the answer is kept until something changes. The caller must not edit it."""
         with self._lock:
-            parts = self._experts.values() if request.all_experts else self._parts
-            message = pb.Parts(version=self._version, parts=parts, outline=self._outline if request.outline else "")
-        message.MergeFrom(self._common)
-        return message
+            if (asked := (request.outline, request.all_experts)) not in self._answers:
+                parts = self._experts.values() if request.all_experts else self._parts
+                outline = self._outline if request.outline else ""
+                self._answers[asked] = pb.Parts(version=self._version, parts=parts, outline=outline)
+                self._answers[asked].MergeFrom(self._common)
+            return self._answers[asked]
 
     def with_bytes_of(self, store: PieceStore, manifest: Manifest) -> "PartList | None":
         """For another store of the same layout."""
-        listed = of_same_bytes(self.to_wire(pb.PartsRequest(outline=True)), self._pieces, manifest)
+        listed = of_same_bytes(copy.deepcopy(self.to_wire(pb.PartsRequest(outline=True))), self._pieces, manifest)
         if not listed:
             return None
         other = PartList(store, listed)
@@ -85,6 +90,7 @@ class PartList:
     def learn(self, parts: Iterable[pb.Part]) -> None:
         """Of experts that may move in."""
         with self._lock:
+            self._answers = {}
             self._experts |= {(part.layer, part.expert): part for part in parts if part.HasField("expert")}
 
     def has_slots(self, layer: str) -> bool:
@@ -99,7 +105,7 @@ class PartList:
         """Those parts are on offer again only once their new experts have arrived. Returns their pieces."""
         pieces = np.array([piece for index in arrivals for piece in self._pieces[index]], np.int64)
         with self._lock:
-            self._version += 1
+            self._version, self._answers = self._version + 1, {}
             self._moved_at[pieces] = self._version
             for index, expert in arrivals.items():
                 layer, nbytes = self._parts[index].layer, DIGEST_BYTES * len(self._pieces[index])

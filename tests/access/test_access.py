@@ -45,6 +45,7 @@ def refusals(address, messages, service, request):
     return codes
 
 
+@pytest.mark.slow
 def test_every_call_and_the_data_path_refuse_a_caller_with_no_token(start_registry, new_peer):
     registry = start_registry(env={"MX_AUTH_TOKEN": "secret"})
     worker_id, endpoint = sharing(new_peer(server_address=registry.address, auth_token="secret"))

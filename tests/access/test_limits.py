@@ -145,6 +145,7 @@ def test_oversized_manifests_and_layouts_are_refused_with_their_limit():
         Layout.from_wire(peer_pb2.Layout(version=LAYOUT_VERSION, names="\0" * limits.TENSORS, views=bytes(24)))
 
 
+@pytest.mark.slow
 def test_a_trillion_parameters_on_one_rank_fit():
     """61 layers of 384 experts, unfused and with scales, in 16-bit values."""
     import numpy as np

@@ -50,6 +50,7 @@ def registry(stack):
     return registry
 
 
+@pytest.mark.slow
 def test_a_fleet_of_8000_costs_one_review_a_pod_and_the_next_ones_are_spread_out(registry):
     fleet = [token(pod) for pod in range(1000)] * 8
     assert set(registry.call(*fleet)) == {""} and len(registry.asked) == 1000

@@ -185,6 +185,7 @@ def test_a_rank_that_started_without_its_registry_shares_later(start_registry, s
     assert files_in(tmp_path / "target") == files
 
 
+@pytest.mark.slow
 def test_what_ninja_built_goes_only_to_the_same_path_and_keeps_its_time(source, spawn, tmp_path):
     source(NINJA, sets=1)
     (name,) = NINJA
@@ -219,6 +220,7 @@ def test_triton_uses_a_cache_from_another_root(registry, spawn, tmp_path):
     assert second.run(compile_with_triton) == [True]
 
 
+@pytest.mark.slow
 def test_another_setting_takes_only_the_libraries_caches(source, spawn, tmp_path):
     source()
     assert "differs in extra_parameters.setting (b here, a there)" in spawn(Rank, tmp_path / "t", key="b").install()
@@ -227,6 +229,7 @@ def test_another_setting_takes_only_the_libraries_caches(source, spawn, tmp_path
     }
 
 
+@pytest.mark.slow
 def test_a_local_entry_is_kept_and_a_local_link_is_not_followed(source, spawn, tmp_path):
     source()
     local = {f"{AOT}/rank_0_0/other": "ours", "cute/cute_dsl_1.mlir": "ours"}
@@ -252,6 +255,7 @@ def sets_held_back(rank):
     return sum(looks >= 10 for looks in list(rank.busy_looks.values()))
 
 
+@pytest.mark.slow
 def test_one_rank_of_a_host_installs_and_one_shares_once_all_have_warmed_up(source, spawn, tmp_path):
     first = source()
     ranks = [spawn(Rank, tmp_path / "target", f"{rank}_0") for rank in (4, 5, 6)]
@@ -290,6 +294,7 @@ def die_after_calls(rank, owner, name, count):
     setattr(module, name, call_or_die)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment", [("pull", "verify", 1), ("os", "utime", 3), ("os", "rename", 2), ("os", "rename", 6)], ids=str
 )
@@ -361,6 +366,7 @@ def pulling(rank):
     return metrics.LEASES._value.get()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["killed", "corrupt"])
 def test_a_bad_source_means_an_ordinary_compile(fault, source, spawn, tmp_path):
     serving, target = source(max_upload_rate="1MB/s"), spawn(Rank, tmp_path / "target")

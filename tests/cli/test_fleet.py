@@ -109,6 +109,7 @@ def test_version_and_flags():
     assert re.search(r"--json +Print JSON", command("sources", "--help"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "missing", "extra"),
     [(["identity", "org/model"], "vllm", "vllm"), (["selftest"], "torch", "nixl"), (["selftest"], "numpy", "nixl")],

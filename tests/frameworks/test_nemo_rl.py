@@ -109,6 +109,7 @@ def pulls(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deltas", [False, True])
 def test_each_rank_pulls_only_its_shard_of_each_refit(job, pulls, deltas):
     running = job(deltas=deltas)
@@ -119,6 +120,7 @@ def test_each_rank_pulls_only_its_shard_of_each_refit(job, pulls, deltas):
     assert [pulled.delta_bytes > 0 for _, pulled in pulls] == [False, False, deltas, deltas]
 
 
+@pytest.mark.slow
 def test_jobs_without_a_run_name_do_not_meet(job):
     first, second = job(), job()
     first.installs(small(1))
@@ -126,6 +128,7 @@ def test_jobs_without_a_run_name_do_not_meet(job):
     first.installs(small(3))
 
 
+@pytest.mark.slow
 def test_a_named_run_never_repeats_a_version_across_releases_and_restarts(job, pulls):
     running = job(run="grpo", release_after_refit=True)
     running.installs(small(1))
@@ -169,6 +172,7 @@ class Logits(torch.nn.Identity):
     __module__ = "vllm.stand_in"
 
 
+@pytest.mark.slow
 def test_after_a_failed_install_no_rank_generates_until_a_refit_succeeds(job):
     running = job()
     running.installs(small(1))
@@ -182,6 +186,7 @@ def test_after_a_failed_install_no_rank_generates_until_a_refit_succeeds(job):
     assert Logits()(1) == 1
 
 
+@pytest.mark.slow
 def test_a_rollout_that_has_missed_a_refit_does_not_pass_it_off_as_the_next(job):
     running = job()
     running.installs(small(1))
@@ -202,6 +207,7 @@ def test_a_rollout_that_has_missed_a_refit_does_not_pass_it_off_as_the_next(job)
     running.installs(small(4))
 
 
+@pytest.mark.slow
 def test_no_rank_installs_if_one_has_gone(job):
     running = job()
     running.installs(small(1))
@@ -211,6 +217,7 @@ def test_no_rank_installs_if_one_has_gone(job):
     assert running.holds(small(1))
 
 
+@pytest.mark.slow
 def test_a_policy_rank_that_fails_finishes_its_stream_and_stays_in_step(job):
     running = job(transport="tcp")
     stream = iter([("meta", torch.empty(1, device="meta")), *small(1).items()])

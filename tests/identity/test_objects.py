@@ -8,6 +8,7 @@ from modelexpress.identity.checkpoint.revision import model_name, revision_of
 from tests.support.stores import listing_server, s3_server
 
 
+@pytest.mark.slow
 def test_s3_revision_follows_the_objects(stack):
     client, environment = stack.enter_context(s3_server())
     stack.enter_context(mock.patch.dict(os.environ, environment))

@@ -94,6 +94,7 @@ def test_parts_and_slices_are_passed_on_by_copies_that_never_saw_a_checkpoint(se
         assert all(map(is_right, ranks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
 @pytest.mark.parametrize("window", [1, 1 << 30])
 @pytest.mark.parametrize(("source", "target"), [(TP2_EP, WHOLE), ([WHOLE], TP2_EP[1])])
@@ -386,6 +387,7 @@ def test_a_target_of_the_sources_own_layout_gets_its_first_experts_after_a_move(
     assert not any(source.share.shard.changed() for source in sources)
 
 
+@pytest.mark.slow
 def test_a_move_that_we_are_not_told_of_gives_no_wrong_expert(serve, rank):
     toy.rearrange(serve(MOVING), 1, [(5, 5, 3, 0), (1, 2, 4, 3)])
     with pytest.raises(mx.LoadError):
@@ -405,6 +407,7 @@ def test_a_move_waits_for_no_reader(serve, rank, monkeypatch):
     assert is_right(rank(WHOLE).load()) and moved.locked()
 
 
+@pytest.mark.slow
 def test_pulls_end_while_experts_keep_moving(serve, rank):
     sources, done, rng = serve(MOVING), threading.Event(), random.Random(0)
 

@@ -56,6 +56,7 @@ def test_a_live_owner_keeps_its_claim_while_the_registry_is(registry, start_regi
     assert [report.origin for report in finish_all(fleet)] == ["storage", "peer", "peer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_load_just_after_a_restart_of_the_registry_finds_the_source(registry, start_registry, spawn, ending):
     source, target = (spawn(Worker, transport="tcp", heartbeat_interval_secs=60) for _ in range(2))
@@ -87,6 +88,7 @@ def test_a_load_that_begins_in_an_outage_waits_for_the_registry(registry, spawn,
     assert target.finish().origin == "peer"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN])
 def test_a_call_that_a_proxy_breaks_off_is_repeated(registry, new_peer, stack, code):
     """The proxy is a stand-in. It fails its first call with the status that gRPC gives a reset stream."""
@@ -216,6 +218,7 @@ def test_a_reader_queues_for_as_long_as_a_full_source_is_being_read(full_source,
     assert target.finish().origin == "peer"
 
 
+@pytest.mark.slow
 def test_a_long_load_logs_its_progress_and_then_its_sources_and_whole_time(
     registry, spawn, new_peer, tmp_path, caplog, monkeypatch
 ):

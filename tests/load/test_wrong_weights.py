@@ -157,6 +157,7 @@ def test_a_rank_with_nothing_to_pull(registry, new_peer, transport, weights):
     assert (report.origin, sum(report.bytes_by_source.values())) == ("peer", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [

@@ -78,6 +78,7 @@ class Rank:
         return refusal, float(self._recall(self.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", planted.KINDS)
 def test_hidden_state_is_transferred_or_refused_and_then_right(kind):
     offered = Rank(kind).read_storage()

@@ -59,6 +59,7 @@ def logged(worker):
     return [record.getMessage() for record in worker.log.buffer]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "transport"), [("tcp", "tcp"), ("nixl", "nixl"), ("auto", "ipc")])
 def test_device_memory_loads_and_no_mapping_outlasts_the_pull(registry, spawn, setting, transport):
     source, target = spawn(OnDevice, setting), spawn(OnDevice, setting)

@@ -63,6 +63,7 @@ def test_the_kernel_equals_xxhash_for_random_fragment_lists(device):
     assert device.differing(inputs) == []
 
 
+@pytest.mark.slow
 def test_inputs_beyond_one_launch_reuse_the_scratch_memory(device):
     assert device.differing([[(3, 40_000)], [(8, 300)], [(0, 70_001), (1, 5)], [(7, 999)]], 64 << 10) == []
 

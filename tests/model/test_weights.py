@@ -228,6 +228,7 @@ def test_the_first_difference_is_named(theirs, difference):
 views = st.tuples(st.integers(0, 2), st.integers(0, 900_000), st.integers(0, 600), st.integers(1, 600), st.booleans())
 
 
+@pytest.mark.slow
 @given(st.lists(views, max_size=8), st.sampled_from([HostMemory, DeviceMemory]))
 def test_any_views_of_any_storages_arrive(specs, memory):
     def build(storages):

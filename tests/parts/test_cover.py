@@ -70,6 +70,7 @@ def copy_parts(target, outline, sources, lists):
     return weights.take_manifest().piece_digests == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_a_target_of_any_ep_size_ends_with_exactly_its_experts_or_refuses(seed):
     """The seeds take every EP size from 1 to 64 as a target."""

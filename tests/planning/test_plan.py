@@ -387,6 +387,7 @@ def test_the_manuals_examples_print_what_it_shows():
         assert run(command.replace("\\\n", " ")) == output
 
 
+@pytest.mark.slow
 def test_optimised_python_still_refuses_and_no_engine_is_imported():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['torch', 'vllm', 'sglang', 'transformers', 'numpy']));"

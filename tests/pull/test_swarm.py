@@ -60,6 +60,7 @@ def readers(worker):
     return len(worker.peer._worker.shares[0].relay()[1]._leases)
 
 
+@pytest.mark.slow
 @each_transport
 def test_targets_relay_so_that_the_source_sends_about_one_copy(registry, fleet, transport):
     (source,) = fleet(1, share=True, transport=transport, max_upload_rate="15MB/s")
@@ -238,6 +239,7 @@ def drop_the_first_connection(worker):
         link.read = read_once_broken
 
 
+@pytest.mark.slow
 @each_transport
 def test_one_dropped_connection_does_not_cost_the_only_source(registry, fleet, transport):
     fleet(1, share=True, transport=transport)
@@ -274,6 +276,7 @@ def test_when_the_only_source_dies_one_target_reads_storage_and_the_rest_finish_
     assert all(target.holds(1) for target in targets)
 
 
+@pytest.mark.slow
 def test_a_cold_fleet_reads_storage_once_even_if_the_registry_restarts(registry, start_registry, fleet, tmp_path):
     workers, note = fleet(5, transport="tcp"), tmp_path / "loads"
     for worker in workers[1:]:
@@ -363,6 +366,7 @@ def four_call_registry(registry, stack, monkeypatch):
     stack.callback(server.stop, None)
 
 
+@pytest.mark.slow
 @each_transport
 def test_peers_load_through_a_registry_with_only_upstreams_four_calls(four_call_registry, fleet, transport):
     reports = [load_all([worker], 1)[0] for worker in fleet(3, transport=transport, max_upload_rate="60MB/s")]

@@ -73,6 +73,7 @@ def test_ranks_with_other_experts_relay_what_they_have_in_common(trainers, rollo
     assert relayed[0] == 0 < relayed[1] <= common and relayed[2] > 0
 
 
+@pytest.mark.slow
 def test_more_trainer_ranks_than_a_pull_has_upstreams(trainers, rollout):
     trainers(13, transport="tcp").publish(1, moe(1, hidden=64))
     reader = rollout(tp=(0, 2))
@@ -88,6 +89,7 @@ def test_weights_may_change_once_publish_returns(trainers, rollout):
     assert reader.holds_seed(1)
 
 
+@pytest.mark.slow
 def test_the_next_version_waits_for_a_pull_that_is_under_way(trainers, rollout, pool, monkeypatch):
     waiting, wait = [], TrainerService.WaitForReaders
     monkeypatch.setattr(TrainerService, "WaitForReaders", lambda *call: waiting.append(call) or wait(*call))
@@ -145,6 +147,7 @@ def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, ro
     assert reader.receiver.run.find("1").publication.version == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarted", [[0], [1], [3], [0, 1], [0, 3]])
 @pytest.mark.parametrize("first_to_start", [0, 3])
 def test_ranks_that_restart_alone_may_reuse_a_name_only_for_the_same_bytes(restarted, first_to_start, rollout, stack):
@@ -346,6 +349,7 @@ def spoil_the_delta(reader, monkeypatch):
     monkeypatch.setattr(delta, "encode", lambda old, new: encode(old, new.roll(2) if len(new) < 4096 else old))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoil", [spoil_the_base, spoil_the_delta])
 def test_a_delta_is_verified_after_it_is_applied(spoil, trainers, rollout, monkeypatch):
     group, reader = trainers(2), rollout()

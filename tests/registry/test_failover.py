@@ -145,6 +145,7 @@ DEMOTIONS = {
 }
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("demotion", DEMOTIONS)
 def test_a_demoted_primary_behind_a_stable_address_is_left(servers, stack, open_store, program, demotion):

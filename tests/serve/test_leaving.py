@@ -57,6 +57,7 @@ def test_a_stopping_source_takes_no_new_reader_and_lets_the_present_one_finish(m
     assert source_id not in new_peer().load(IDENTITY, 0, random_weights(0)).bytes_by_source
 
 
+@pytest.mark.slow
 def test_a_reader_that_needs_too_long_keeps_its_pieces_and_goes_on_elsewhere(mid_pull, new_peer):
     source, reader = mid_pull("300kB/s")
     (source_id,) = ready()
@@ -87,6 +88,7 @@ def test_a_programs_own_sigterm_handler_is_kept(registry, stack):
         assert signal.getsignal(signal.SIGTERM) is print
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["memory", "valkey"])
 def test_a_killed_source_is_unlisted_long_before_its_heartbeats_are_missed(
     start_registry, spawn, request, monkeypatch, store

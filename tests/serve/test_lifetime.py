@@ -30,6 +30,7 @@ def ready():
     return [ref.worker_id for ref in mx.MxClient().list_sources(None, SOURCE_STATUS_READY).instances]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
 @pytest.mark.parametrize("closer", ["another thread", "a signal handler"])
 def test_nothing_is_written_or_served_once_close_returns(
@@ -144,6 +145,7 @@ def test_a_source_whose_memory_goes_lives_and_withdraws(pair, tmp_path):
         source.run(close_and_reopen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["freed from C++", "cut short"])
 def test_both_sides_live_when_the_memory_goes_unnoticed(pair, tmp_path, loss):
     source, target = pair

@@ -10,7 +10,7 @@ import torch
 
 import modelexpress as mx
 import modelexpress.load.peer
-from modelexpress.cli.fleet import describe_fleet
+from modelexpress.cli.fleet.listing import describe_fleet
 from modelexpress.registry.client.connection import for_commands
 
 IDENTITY = mx.SourceIdentity(model_name="org/model", revision="r1", dtype="float32")

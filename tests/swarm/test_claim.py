@@ -73,6 +73,7 @@ def test_each_time_that_the_wait_limit_passes_one_waiter_takes_over():
     assert Fleet(seed=0, workers=21, faults=[], storage_seconds=400, wait_limit=300).run().storage_reads == 2
 
 
+@pytest.mark.slow
 def test_seeded_fault_schedules():
     assert sum(map(check, range(100))) > 100
 

@@ -82,6 +82,7 @@ def test_a_pace_is_kept():
     assert 1.8 < drain({"capped": 1000}, 200, pace=100)[0] < 2.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "limit"), [({}, 1.15), ({"slow_every": 10}, 1.4)])
 def test_a_simulated_fleet_loads_in_about_the_time_of_one_copy(options, limit):
     """In simulated time, so the result is the same on any machine."""

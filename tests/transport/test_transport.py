@@ -149,6 +149,7 @@ def path(request, spawn, stack, monkeypatch, tmp_path):
     return source, open_reader
 
 
+@pytest.mark.slow
 @paths()
 def test_lanes_deliver_exactly_the_pieces_asked_for(path):
     source, open_reader = path
@@ -167,6 +168,7 @@ def test_lanes_deliver_exactly_the_pieces_asked_for(path):
     assert source.cpu_share_while_idle(0.5) < 0.03
 
 
+@pytest.mark.slow
 @paths()
 def test_a_killed_source_is_an_error(path):
     source, open_reader = path
@@ -177,6 +179,7 @@ def test_a_killed_source_is_an_error(path):
         reader.read()
 
 
+@pytest.mark.slow
 @paths("tcp", "tcp tls", "tcp staged", "nixl over ucx tcp", "tcp cuda")
 def test_a_frozen_source_stalls_and_its_late_bytes_change_nothing(path):
     source, open_reader = path
@@ -209,6 +212,7 @@ def test_one_sided_reads_need_nothing_of_the_source(path):
     assert reader.is_complete()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["auto", "nixl"])
 def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport):
     """With UCX's keepalive on, the source segfaults within a few rounds."""
@@ -225,6 +229,7 @@ def test_a_paused_source_survives_nixl_readers_that_come_and_go(spawn, transport
     assert source.grant() and source.process.is_alive()
 
 
+@pytest.mark.slow
 @paths("tcp", "tcp tls", "tcp staged", "nixl", "tcp cuda", "ipc cuda")
 def test_a_source_survives_a_reader_that_dies_while_it_is_paused(path):
     source, open_reader = path
@@ -239,6 +244,7 @@ def test_a_source_survives_a_reader_that_dies_while_it_is_paused(path):
     assert reader.is_complete() and source.process.is_alive()
 
 
+@pytest.mark.slow
 @paths()
 def test_an_aborted_link_reads_no_more(path):
     reader = path[1]()
@@ -247,6 +253,7 @@ def test_an_aborted_link_reads_no_more(path):
         reader.read()
 
 
+@pytest.mark.slow
 @paths("tcp", "tcp tls")
 @pytest.mark.parametrize("end", ["end_leases", "close"])
 def test_tcp_serves_only_while_the_lease_lasts(path, end):

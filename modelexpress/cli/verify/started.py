@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from modelexpress import p2p_pb2
-from modelexpress.cli.families import sharing
+from modelexpress.cli.fleet.families import sharing
 from modelexpress.cli.identity import resolve
 from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
 from modelexpress.cli.verify.replica import Replica

@@ -2,7 +2,7 @@
 
 import re
 
-from modelexpress.engines.identity import Engine, Section
+from modelexpress.engines.identity.builder import Engine, Section
 from modelexpress.identity.source import Framework
 
 _MOVING = "{} moves weights or keeps them off the device"

@@ -9,8 +9,8 @@ from sglang.srt import runtime_context
 from sglang.srt.arg_groups.fields import disagg, exec_, lora, mm, model, parallel, spec
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
-from modelexpress.engines.checkpoint import Checkpoint
-from modelexpress.engines.identity import Config
+from modelexpress.engines.identity.builder import Config
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.fields import ENVIRONMENT, SGLANG
 from modelexpress.identity.source import SourceIdentity, short_digest

@@ -13,7 +13,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_server_args
 from torch import nn
 
-from modelexpress.engines.checkpoint import Checkpoint
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.sglang import private
 from modelexpress.errors import SettingsError
 from modelexpress.identity.checkpoint.revision import model_name

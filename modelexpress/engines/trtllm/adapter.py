@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.checkpoint import Checkpoint
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.process import process
 from modelexpress.engines.trtllm import private
 from modelexpress.engines.trtllm.identity import describe_shard, source_identity

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from modelexpress.engines.checkpoint import Checkpoint
-from modelexpress.engines.identity import Config, Engine, Section
+from modelexpress.engines.identity.builder import Config, Engine, Section
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.trtllm.request import Request
 from modelexpress.errors import IdentityError
 from modelexpress.identity.source import Framework, SourceIdentity, short_digest

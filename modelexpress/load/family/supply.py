@@ -20,7 +20,7 @@ from modelexpress.pull.progress import Receipts
 from modelexpress.serve.share import Shard, Share
 
 # Between two looks at sources whose experts are moving.
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.1
 # The ranks of a replica move an expert within one step of each other.
 _QUIET_SECONDS = 1
 

@@ -218,6 +218,7 @@ def setting(path, value):
     return lambda loader: setattr(getattr(loader, owner[0]) if owner else loader, name, value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -121,6 +121,7 @@ def test_with_peers_required_one_ranks_failure_fails_every_rank(replicas, folder
             process.finish(40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
 @pytest.mark.parametrize(("quirk", "partition"), [("", [2, 0]), ("", [0, 2]), ("placeholder", [2, 0])])
 def test_a_rank_with_nothing_to_pull_neither_crashes_nor_holds_up_its_replica(

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic.fields import FieldInfo
 from vllm import envs
 
-from modelexpress.engines.checkpoint import Checkpoint
-from modelexpress.engines.identity import Config
+from modelexpress.engines.identity.builder import Config
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.vllm.identity.fields import ENVIRONMENT, VLLM
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.identity.topology import Topology

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from modelexpress.engines.identity import Engine, Section
+from modelexpress.engines.identity.builder import Engine, Section
 from modelexpress.identity.source import Framework
 
 # The names of all settings of the releases below.

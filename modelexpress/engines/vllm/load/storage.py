@@ -8,7 +8,7 @@ from typing import Any
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.transformers_utils.repo_utils import resolve_revision
 
-from modelexpress.engines.checkpoint import Checkpoint
+from modelexpress.engines.identity.checkpoint import Checkpoint
 from modelexpress.engines.vllm import private
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.checkpoint.objects import is_object_uri

@@ -5,7 +5,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from modelexpress.cli.families import sharing
+from modelexpress.cli.fleet.families import sharing
 from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.difference import differences, shown
 from modelexpress.identity.source import SourceIdentity

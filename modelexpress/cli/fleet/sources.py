@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from modelexpress import p2p_pb2 as pb
-from modelexpress.cli.families import describe_families, family_lines
-from modelexpress.cli.fleet import CACHES, Json, describe_fleet
+from modelexpress.cli.fleet.families import describe_families, family_lines
+from modelexpress.cli.fleet.listing import CACHES, Json, describe_fleet
 from modelexpress.errors import OutageError, RegistryError
 from modelexpress.refit.names import TRAINER_PREFIX, Publication
 from modelexpress.registry.client.connection import Connection, for_commands

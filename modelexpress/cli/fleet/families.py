@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from modelexpress import limits
-from modelexpress.cli.fleet import Json
+from modelexpress.cli.fleet.listing import Json
 from modelexpress.identity.difference import differences
 from modelexpress.identity.family import family_of
 from modelexpress.identity.source import SourceIdentity

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import NamedTuple
 
-from modelexpress.engines.checkpoint import Checkpoint
-from modelexpress.engines.unknown import for_identity
+from modelexpress.engines.identity.checkpoint import Checkpoint
+from modelexpress.engines.identity.unknown import for_identity
 from modelexpress.errors import IdentityError
 from modelexpress.identity.source import Framework, SourceIdentity
 from modelexpress.identity.values import setting_text
