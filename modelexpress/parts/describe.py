@@ -103,13 +103,16 @@ class _Describer:
         parts = [self._rest(part) if part.slot is None else self._expert(part, part.slot) for part in division.parts]
         if reading.history.is_broken or not reading.outline:
             parts = [part._replace(signature=b"", slices=b"", obstacle="its load was not followed") for part in parts]
+        count = max((layer.total for layer in division.experts.values()), default=0)
+        of_experts = (entry.sources for layer in division.experts for entry in self._by_layer[layer])
+        has_numbers_of_experts = any(sources & reading.history.exits for sources in of_experts)
         constants = [
             span
             for span, names in enumerate(division.names)
-            if not self._sources[span] and not any(name in self._by_name for name in names)
+            if not self._sources[span]
+            and not any(name in self._by_name for name in names)
+            and (has_numbers_of_experts or not self._is_a_float_of_its_layer(names))
         ]
-        count = max((layer.total for layer in division.experts.values()), default=0)
-        of_experts = (entry.sources for layer in division.experts for entry in self._by_layer[layer])
         return Description(
             parts=parts,
             scalars=dict(self._scalars),
@@ -119,10 +122,16 @@ class _Describer:
             reads=reading.history.reads,
             unplaced=reading.exits | frozenset(reading.history.reads).difference(*(part.needs for part in parts)),
             exchanged=frozenset(reading.history.exchanged),
-            has_numbers_of_experts=any(sources & reading.history.exits for sources in of_experts),
+            has_numbers_of_experts=has_numbers_of_experts,
             expert_count=count,
             can_move=self._rules.can_move,
         )
+
+    def _is_a_float_of_its_layer(self, names: list[str]) -> bool:
+        """One that has come through Python, as vLLM's copies of the KV scales do. It travels as other floats do."""
+        tensor, exits = self._tensors[names[0]], self._reading.history.exits
+        entries = self._by_layer[self._division.owner_of(names)]
+        return tensor.numel() == 1 and tensor.is_floating_point() and any(entry.sources & exits for entry in entries)
 
     def _sources_of(self, names: list[str]) -> frozenset[str]:
         memory = self._reading.history.of(self._tensors[names[0]])

@@ -286,6 +286,12 @@ class KeepsAFloatBesideExperts(toy.Model):
         self.layers[0].largest = self.layers[0].experts.fused.sum().item()
 
 
+class KeepsAScaleOnTheHost(toy.Model):
+    def post_process(self):
+        super().post_process()
+        self.layers[0].scale = torch.tensor(self.layers[0].norm[0].item() * 2)
+
+
 class HasAConstantOfItsRank(toy.Model):
     def __init__(self, place):
         super().__init__(place)
@@ -313,7 +319,7 @@ def test_state_that_differs_between_layouts_is_never_taken_from_another(kind, se
     assert is_right(rank(EP3[1], folder=folder, kind=kind).load())
 
 
-@pytest.mark.parametrize("kind", [ExpertsOfItsOwn, LoadsOnAPool, AssignsData, FillsWithANumber])
+@pytest.mark.parametrize("kind", [ExpertsOfItsOwn, LoadsOnAPool, AssignsData, FillsWithANumber, KeepsAScaleOnTheHost])
 def test_such_state_is_taken_from_a_rank_that_made_it_from_the_same(kind, serve, rank):
     serve(EP2, kind=kind)
     assert is_right(rank(EP3[2], kind=kind).load())

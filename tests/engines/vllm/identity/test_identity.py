@@ -254,7 +254,7 @@ def test_a_new_variable_goes_into_the_id_and_a_secret_does_not(config_of, checkp
 
 def test_a_new_release_warns_once_and_goes_on(config_of, checkpoint, monkeypatch):
     config, warnings = config_of(checkpoint("moe")), []
-    monkeypatch.setattr("modelexpress.engines.identity.log.warning", lambda *parts: warnings.append(parts[1]))
+    monkeypatch.setattr("modelexpress.engines.identity.builder.log.warning", lambda *parts: warnings.append(parts[1]))
     monkeypatch.setattr("vllm.__version__", "0.99.0")
     assert {command.resolve(config)[0].backend_framework_version for _ in range(2)} == {"0.99.0"}
     assert warnings == ["vLLM 0.99.0 is newer than we have tested."]
