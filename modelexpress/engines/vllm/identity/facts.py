@@ -32,9 +32,9 @@ SCOPE = Scope(
 )
 
 
-# In a layer of experts, these say how tokens reach the experts and how many there are, and not what their bytes mean.
+# These say how tokens reach the experts, how many a rank has or how long its load took, and not what its bytes mean.
 PER_RANK = (
-    r"\.(prepare_finalize|moe_parallel_config)\b|\.impl\.is_dp_ep$|\.fused_experts\."
+    r"\.(prepare_finalize|moe_parallel_config)\b|\.impl\.is_dp_ep$|\.online_quantization_time$|\.fused_experts\."
     r"(num_dispatchers|use_dp|[te]p_(rank|size)|local_expert_offset|((global|local)_num|num|num_local)_experts)$"
 )
 
