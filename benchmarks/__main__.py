@@ -19,6 +19,7 @@ NAMES = [
     "memory",
     "simulated",
     "layouts",
+    "holder",
     "refit",
     "refit_memory",
     "first_token",

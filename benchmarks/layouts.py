@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.rows import Row, at_most
-from modelexpress.parts.cover import Holder, cover
+from modelexpress.parts.cover import Supplier, cover
 from modelexpress.pieces.cutting import Pieces, Segments, piece_size_of_part
 from modelexpress.pieces.overlap import Placement
 from modelexpress.wire import peer_pb2
@@ -133,7 +133,7 @@ def planning_seconds():
     ours, wanted, times = cut(EXPERTS)[1], dict(enumerate(signatures.flat)), []
     for _ in range(5):
         started = time.perf_counter()
-        found = cover(wanted, ours.parts, [Holder("", "", peer_pb2.Parts.FromString(answer)) for answer in answers])
+        found = cover(wanted, ours.parts, [Supplier("", "", peer_pb2.Parts.FromString(answer)) for answer in answers])
         planned = sum(overlap.pieces.bit_count() for overlap in found.overlaps.values())
         times.append(time.perf_counter() - started)
         if planned != len(ours):

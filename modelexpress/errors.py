@@ -85,6 +85,14 @@ class CacheError(ModelExpressError):
     """Compile caches cannot be shared or installed. The engine compiles as usual."""
 
 
+class FilesError(ModelExpressError):
+    """A model's small files or an adapter cannot be shared or installed, or a download has failed."""
+
+
+class DiskError(ModelExpressError):
+    """A holder cannot read or write its folder."""
+
+
 class RefitError(ModelExpressError):
     """A version could not be published, pulled or installed."""
 

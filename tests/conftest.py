@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.network import Network
-from tests.support.processes import CONTEXT, RegistryProcess, Remote, cpu_environment
+from tests.support.processes import CONTEXT, HolderProcess, RegistryProcess, Remote, cpu_environment
 
 ENGINES = ["vllm", "sglang"]
 # It has an environment of its own.
@@ -36,6 +36,7 @@ def pytest_collection_finish(session):
         [
             "tests.support.workers",
             "modelexpress.cli.app",
+            "modelexpress.cli.hold",
             "modelexpress.cli.serve",
             *(f"tests.engines.{name}.preload" for name in engines),
         ]
@@ -98,6 +99,16 @@ def registry(start_registry, monkeypatch):
     registry = start_registry()
     monkeypatch.setenv("MX_SERVER_ADDRESS", registry.address)
     return registry
+
+
+@pytest.fixture
+def start_holder(registry, stack, tmp_path):
+    def start(*arguments, folder="held", **options):
+        holder = HolderProcess(tmp_path / folder, *(arguments or ["org/model"]), **options)
+        stack.callback(holder.kill)
+        return holder
+
+    return start
 
 
 @pytest.fixture

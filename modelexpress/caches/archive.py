@@ -1,8 +1,9 @@
 """Caches as one run of bytes. proto/artifacts.proto has the format."""
 
+import io
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from modelexpress import limits
 from modelexpress.caches.scan import Entry, File
 from modelexpress.errors import CacheError
+from modelexpress.identity.checkpoint.files import is_inside
 from modelexpress.pieces.store import BufferStore
 from modelexpress.wire.artifacts_pb2 import CacheIndex
 
@@ -60,6 +62,29 @@ def pack(entries: list[Entry]) -> BufferStore:
     return archive
 
 
+def pack_files(contents: Mapping[str, bytes | Path]) -> BufferStore:
+    """Equal files give an equal archive on every host, so it holds neither their folder nor their times."""
+    index = CacheIndex(version=ARCHIVE_VERSION)
+    files = index.caches.add(kind="files", root="/files").files
+    for name, content in sorted(contents.items()):
+        files.add(path=name, size=len(content) if isinstance(content, bytes) else content.stat().st_size)
+    head = _LENGTH.pack(index.ByteSize()) + index.SerializeToString()
+    nbytes = len(head) + sum(file.size for file in files)
+    limits.check("the size of the files", nbytes, limits.CACHE_BYTES, CacheError)
+    view = (archive := empty(nbytes)).buffer
+    view[: len(head)], rest = head, view[len(head) :]
+    for file in files:
+        content, into, rest = contents[file.path], rest[: file.size], rest[file.size :]
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as handle:
+            if handle.readinto(into) != file.size or handle.read(1):
+                raise CacheError(f"{file.path} changed while it was being read")
+    return archive
+
+
+def unpack_files(archive: memoryview) -> dict[str, memoryview]:
+    return {file.path: content for cache in unpack(archive) for file, content in cache.files}
+
+
 def _read(root: Path, file: File, into: memoryview) -> None:
     try:
         with open(os.open(root / file.path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as handle:
@@ -89,7 +114,7 @@ def unpack(archive: memoryview) -> list[Cache]:
             raise CacheError(f"{cache.root[:200]!r} is not the path of a cache")
         caches.append(Cache(cache.kind, cache.root, []))
         for file in cache.files:
-            if {"", ".", ".."} & set(file.path.split("/")) or not file.path.isprintable():
+            if not is_inside(file.path):
                 raise CacheError(f"the path {file.path[:200]!r} does not stay inside its cache")
             found = File(file.path, file.size, file.modified_ns, file.executable)
             caches[-1].files.append((found, archive[start : start + file.size]))

@@ -1,15 +1,16 @@
 """One rank's part in the exchange of one set of caches: install them, compile, then share them."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from modelexpress import limits
-from modelexpress.caches import archive, scan
-from modelexpress.caches.fetch import PATIENCE_SECONDS, SIZE_HINT, fetch
+from modelexpress.caches import archive, contents, scan
+from modelexpress.caches.fetch import PATIENCE_SECONDS, Fetched, Refs, fetch, listed, shard_of, slots_of
 from modelexpress.caches.host import Host
 from modelexpress.caches.install import install
 from modelexpress.caches.kinds import Kind
@@ -18,6 +19,7 @@ from modelexpress.errors import ModelExpressError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.registry import labels
 from modelexpress.registry.client.catalog import near_miss
+from modelexpress.serve import metrics
 from modelexpress.serve.share import Shard, Share
 from modelexpress.serve.worker import Worker
 from modelexpress.text import plain, size_text
@@ -36,6 +38,7 @@ class Exchange:
         self, identity: SourceIdentity, kinds: Sequence[Kind], engine_root: Path, slot: str, worker: Worker
     ) -> None:
         self._identity, self._slot, self._worker = identity, slot, worker
+        self.source_id = identity.mx_source_id
         # Now, since an engine redirects some of these once it compiles.
         self._roots = {kind: root for kind in kinds if (root := kind.root(engine_root))}
         self._host = Host(engine_root, identity.mx_source_id, self._roots.values())
@@ -47,23 +50,55 @@ class Exchange:
         self._shared: tuple[list[str], list[scan.Entry]] | None = None
 
     def install(self) -> None:
-        started, source_id = time.monotonic(), self._identity.mx_source_id
         with self._host.installing(self._slot, PATIENCE_SECONDS) as installed:
             if installed is None:
                 return
-            if not (fetched := fetch(self._identity, self._slot, self._worker, only_for_slot=bool(installed))):
-                if installed:  # Another rank has just installed all that there is for this one.
-                    return
-                reason = "; ".join(
-                    filter(None, ["no source has this id", near_miss(self._worker.registry, self._identity)])
-                )
-                log.info('caches not installed: id=%s reason="%s"', source_id, plain(reason))
-                return
-            added = install(archive.unpack(fetched.archive), self._roots)
-            installed += [self._slot, *fetched.slots]
+            started, needs = time.monotonic(), functools.partial(contents.lacks_any, self._roots)
+            choose = functools.partial(self._for_our_slot, only=bool(installed))
+            if fetched := fetch(self._identity, self._worker, choose, needs):
+                self._unpack(fetched, started)
+                installed += [self._slot, *slots_of(fetched.ref)]
+            elif not installed:  # Otherwise another rank has just installed all that there is for this one.
+                miss = near_miss(self._worker.registry, self._identity)
+                reason = "; ".join(filter(None, ["no source has this id", miss]))
+                log.info('caches not installed: id=%s reason="%s"', self.source_id, plain(reason))
+                metrics.CACHES["missed"].inc()
+
+    def _for_our_slot(self, refs: Refs, *, only: bool) -> Refs:
+        ours = [ref for ref in refs if self._slot in slots_of(ref)]
+        return ours if only else ours + [ref for ref in refs if self._slot not in slots_of(ref)]
+
+    def _unpack(self, fetched: Fetched, started: float) -> None:
+        source = plain(fetched.ref.worker_id)
+        if fetched.archive is None:
+            log.info("caches already present: id=%s source=%s", self.source_id, source)
+            metrics.CACHES["present"].inc()
+            return
+        added = install(archive.unpack(fetched.archive), self._roots)
         kinds, size = ",".join(f"{kind}:{count}" for kind, count in added.items()), size_text(len(fetched.archive))
         line = 'caches installed: id=%s source=%s bytes="%s" new_files=%s seconds=%.2f'
-        log.info(line, source_id, plain(fetched.source), size, kinds or 0, time.monotonic() - started)
+        log.info(line, self.source_id, source, size, kinds or 0, time.monotonic() - started)
+        metrics.CACHES["installed"].inc()
+
+    def is_on_offer(self) -> bool:
+        """Whether some source has this rank's files."""
+        return bool(self._for_our_slot(listed(self._identity, self._worker), only=True))
+
+    def has_warmed_up_here(self) -> bool:
+        return self._host.has_warmed_up(self._slot)
+
+    def has_entries(self) -> bool:
+        return bool(self._entries()[1])
+
+    @contextlib.contextmanager
+    def not_compiling(self) -> Iterator[None]:
+        """A replica that uses the same folder could otherwise never share what it has compiled."""
+        self._compiling.close()
+        try:
+            yield
+        finally:
+            self._compiling = self._host.compiling()
+            self._compiling.take(shared=True, wait=_QUIET_SECONDS)
 
     def warmed_up(self, used: Iterable[str]) -> None:
         with contextlib.closing(self._compiling):
@@ -94,6 +129,9 @@ class Exchange:
     def _look(self) -> tuple[list[str], list[scan.Entry]]:
         while not self._host.is_idle() and not self._closed.wait(_QUIET_SECONDS / 4):
             pass
+        return self._entries()
+
+    def _entries(self) -> tuple[list[str], list[scan.Entry]]:
         slots, used = self._host.warm()
         return slots, [entry for kind, root in self._roots.items() for entry in scan.entries(kind, root, used)]
 
@@ -113,7 +151,8 @@ class Exchange:
         require_guard(self._worker)  # The registry may have been down, or another, when we started.
         packed = archive.pack(entries)
         nbytes, notes = len(packed.buffer), {labels.SLOTS: " ".join(slots)[: limits.STRING_LENGTH]}
-        self._replace(Shard(self._identity, 0, packed, packed.take_manifest(), {SIZE_HINT: str(nbytes)}, notes))
+        self._replace(shard_of(self._identity, packed, notes, contents.as_hints(entries)))
+        metrics.CACHES["shared"].inc()
         count = sum(len(entry.files) for entry in entries)
         log.info('caches shared: id=%s files=%d bytes="%s"', self._identity.mx_source_id, count, size_text(nbytes))
 

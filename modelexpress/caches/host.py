@@ -45,6 +45,7 @@ class Host:
     def __init__(self, engine_root: Path, source_id: str, roots: Iterable[Path]) -> None:
         # Pods that share the engine's folder may each have their own of the other `roots`.
         place = short_digest(str([socket.gethostname(), *roots]))
+        self._source_id = source_id
         self._common, self._own = engine_root / "modelexpress", engine_root / "modelexpress" / f"{source_id}-{place}"
 
     def compiling(self) -> Lock:
@@ -80,6 +81,10 @@ class Host:
     def note_warm(self, slot: str, used: Iterable[str]) -> None:
         (self._own / "warm").mkdir(parents=True, exist_ok=True)
         (self._own / "warm" / slot).write_text("\n".join(used))
+
+    def has_warmed_up(self, slot: str) -> bool:
+        """In any earlier start with this folder, although a new pod has another host name."""
+        return any(self._common.glob(f"{self._source_id}-*/warm/{slot}"))
 
     def warm(self) -> tuple[list[str], list[str]]:
         """The slots that have warmed up here, and the folders that they used."""

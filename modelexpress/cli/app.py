@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 
 _Model = Annotated[str, typer.Argument(help="A Hub id, a folder or an object-store URI, then any `vllm serve` flags.")]
+_HubId = Annotated[str, typer.Argument(help="Such as Qwen/Qwen3-30B-A3B.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Identity = Annotated[
     str, typer.Argument(help="An mx_source_id that the registry knows, or a file of `identity --json`.")
@@ -30,7 +31,6 @@ _TAKES_ENGINE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 # The extra that brings each package which a command may find missing.
 _EXTRAS = {
     "torch": "nixl",
-    "numpy": "nixl",
     "nixl": "nixl",
     "vllm": "vllm",
     "boto3": "s3",
@@ -59,6 +59,51 @@ def serve(
     from modelexpress.cli.serve import run
 
     run(host, port, store)
+
+
+@app.command()
+def hold(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="As the engines were given them.")],
+    folder: Annotated[Path, typer.Option("--dir", help="A folder on a local disk or tmpfs.")],
+    max_bytes: Annotated[
+        str, typer.Option(metavar="SIZE", help="Such as 1.5TB or 750Gi.", show_default="80% of the free space")
+    ] = "",
+    versions: Annotated[bool, typer.Option("--versions", help="Also keep the newest refit of each run.")] = False,
+) -> None:
+    """Keep these models' shards, small files and compile caches, and serve them when no replica runs."""
+    from modelexpress.cli.hold import run
+
+    run(folder, models, max_bytes, versions)
+
+
+@app.command()
+def download(
+    model: _HubId,
+    revision: Annotated[str, typer.Option("--revision", "-r", help="A branch, a tag or a commit.")] = "main",
+    cache_dir: Annotated[Path | None, typer.Option(help="Where to put it.", show_default="the Hub's cache")] = None,
+    ignore_weights: Annotated[bool, typer.Option("--ignore-weights", help="Only the other files.")] = False,
+    registry_only: Annotated[bool, typer.Option("--registry-only", help="Copy nothing to this host.")] = False,
+) -> None:
+    """Get a Hub model through the registry, which downloads it once for the cluster. Prints its folder."""
+    from modelexpress.cli import models
+
+    models.download(model, revision, cache_dir, ignore_weights, copies=not registry_only)
+
+
+@app.command("list")
+def list_models(as_json: _Json = False) -> None:
+    """Show the models that the registry has downloaded."""
+    from modelexpress.cli import models
+
+    models.show(as_json)
+
+
+@app.command()
+def clear(model: _HubId) -> None:
+    """Delete the registry's download of a model. Copies on other hosts stay."""
+    from modelexpress.cli import models
+
+    models.clear(model)
 
 
 @app.command(context_settings=_TAKES_ENGINE_FLAGS)

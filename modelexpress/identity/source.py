@@ -22,6 +22,9 @@ _HASHED_WHEN_SET = (
 )
 _LONGEST_READABLE = 64
 
+# Source types of our own, far above those of proto/p2p.proto.
+SMALL_FILES, MODEL_CODE = 100, 101
+
 
 class Framework(IntEnum):
     UNKNOWN = 0

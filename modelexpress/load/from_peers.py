@@ -62,7 +62,7 @@ class _Attempt:
             else ClaimRequest.WATCH,
             is_large=nbytes >= _LARGE_BYTES or not worker.device.is_host,
         )
-        self._claim = StorageClaim(worker, request, target.is_leader, status)
+        self._claim = StorageClaim(worker, request, target.is_leader, status.waiting)
         status.begin(wanted, name, request.owner)
         self._wanted = wanted = dataclasses.replace(wanted, replica=request.owner.partition("@")[0])
         family = family_of(wanted.identity)

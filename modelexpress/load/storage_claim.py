@@ -5,10 +5,10 @@ import copy
 import math
 import threading
 import time
+from collections.abc import Callable
 
 from modelexpress.errors import ModelExpressError, RegistryError
 from modelexpress.load.activity import Activity, usage
-from modelexpress.load.status import Status
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.serve.worker import Worker
 from modelexpress.swarm.claim import RENEW_SECONDS
@@ -30,10 +30,12 @@ def owner_name(worker: Worker, name: str) -> str:
 class StorageClaim:
     """Each rank of a replica has one of these, and the leader speaks for them all."""
 
-    def __init__(self, worker: Worker, request: ClaimRequest, is_leader: bool, status: Status) -> None:
+    def __init__(
+        self, worker: Worker, request: ClaimRequest, is_leader: bool, waiting_for: Callable[[str], None]
+    ) -> None:
         self.is_ours = False
         self._worker, self._registry, self._settings = worker, worker.registry, worker.settings
-        self._request, self._is_leader, self._status = request, is_leader, status
+        self._request, self._is_leader, self._waiting_for = request, is_leader, waiting_for
         limit = math.inf if self._settings.wait_timeout is None else self._settings.wait_timeout
         self._waiter = Waiter(
             request, self._ask_while_waiting, self._is_at_work, time.monotonic, patience=0, limit=limit
@@ -66,7 +68,7 @@ class StorageClaim:
             if owner and owner != former_owner:
                 self._client(owner).check_trust_early()
             if step in (Next.WAIT, Next.SEARCH):
-                self._status.waiting(owner)
+                self._waiting_for(owner)
                 pause = max(claim_delay(waited), 0 if registry.is_down else back_off(now - asked_at))
                 time.sleep(pause if step == Next.WAIT else min(pause, 0.25))
             if step != Next.WAIT or now - started > search_delay(waited):
@@ -79,7 +81,7 @@ class StorageClaim:
         if self.is_ours and self._is_leader:
             self.start_renewing()  # The last search may take longer than the lease.
         if step in (Next.WAIT, Next.SEARCH):
-            self._status.waiting(owner)
+            self._waiting_for(owner)
         return Next(step), gave_up == "1" or step == Next.OVERDUE
 
     def _is_at_work(self, owner: str) -> bool:

@@ -14,7 +14,7 @@ from modelexpress.pieces.xxh3 import DIGEST_BYTES
 from modelexpress.wire import peer_pb2 as pb
 
 
-class Holder:
+class Supplier:
     """A source, and the parts that it has said it holds."""
 
     def __init__(self, worker_id: str, endpoint: str, listed: pb.Parts) -> None:
@@ -35,13 +35,13 @@ class Holder:
 
 class Cover(NamedTuple):
     chosen: dict[int, pb.Part]  # By the number of our part. Its digests are those that we will check against.
-    overlaps: dict[Holder, Overlap]
+    overlaps: dict[Supplier, Overlap]
 
 
-def cover(wanted: Mapping[int, bytes], pieces: Sequence[range], holders: Sequence[Holder]) -> Cover:
+def cover(wanted: Mapping[int, bytes], pieces: Sequence[range], suppliers: Sequence[Supplier]) -> Cover:
     """`wanted` has the signatures of some of our parts, and `pieces` has the pieces of each part.
 
-    Two storage loads may differ in padding, so a part comes only from sources that agree with its first holder.
+    Two storage loads may differ in padding, so a part comes only from sources that agree with its first supplier.
     """
     by_signature = defaultdict(list)  # With redundant experts, several of our slots may want the same.
     for index, signature in wanted.items():
@@ -51,18 +51,18 @@ def cover(wanted: Mapping[int, bytes], pieces: Sequence[range], holders: Sequenc
     chosen: dict[int, pb.Part] = {}
     digests: dict[int, bytes] = {}
     overlaps = {}
-    for holder in holders:
+    for supplier in suppliers:
         pairs = {}
-        for theirs, signature in enumerate(holder.signatures):
+        for theirs, signature in enumerate(supplier.signatures):
             for ours in by_signature.get(signature, ()):
-                offered = holder.digests[theirs]
+                offered = supplier.digests[theirs]
                 if ours not in chosen and len(offered) == DIGEST_BYTES * len(pieces[ours]):
-                    chosen[ours], digests[ours] = holder.parts[theirs], offered
+                    chosen[ours], digests[ours] = supplier.parts[theirs], offered
                 if digests.get(ours) == offered:
                     pairs[ours] = theirs
         if pairs:
             ours_all, theirs_all = np.array(list(pairs)), np.array(list(pairs.values()))
-            first, end = holder.first[theirs_all], holder.first[theirs_all + 1]
+            first, end = supplier.first[theirs_all], supplier.first[theirs_all + 1]
             our_pieces = between(starts[ours_all], starts[ours_all] + end - first)
-            overlaps[holder] = holder.overlap(our_pieces, between(first, end))
+            overlaps[supplier] = supplier.overlap(our_pieces, between(first, end))
     return Cover(chosen, overlaps)

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelexpress.errors import SourceError
 from modelexpress.pieces.cutting import Pieces, fragments_of
-from modelexpress.pieces.fragments import Ints
+from modelexpress.pieces.fragments import Ints, running_total
 from modelexpress.pieces.store import PieceStore
 from modelexpress.wire import peer_pb2
 
@@ -49,6 +49,10 @@ class Placement(NamedTuple):
             ):
                 return self
         raise SourceError("its list of parts is malformed: a piece lies outside its memory")
+
+    def piece_starts(self) -> Ints:
+        """Where each piece begins if they lie one after another, and then where the last one ends."""
+        return running_total(self.length)[self.first]
 
     def is_staged(self, spans: Ints) -> np.ndarray:
         return np.isin(self.region[spans], self.staged_regions)

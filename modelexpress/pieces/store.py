@@ -15,6 +15,7 @@ from modelexpress.pieces.cutting import Pieces
 from modelexpress.pieces.layout import Layout
 from modelexpress.pieces.manifest import Manifest, Place, Scalar
 from modelexpress.pieces.regions import HOST_DEVICE, Device, HostMemory, Region, Spans
+from modelexpress.wire import peer_pb2
 
 _DIGEST_THREADS = 4
 
@@ -45,6 +46,10 @@ class PieceStore:
 
     def watch(self, on_loss: Callable[[str], None]) -> Watch | None:
         """Returns None if the store owns its memory, so that nobody else can free it."""
+        return None
+
+    def file_offer(self) -> peer_pb2.FileOffer | None:
+        """For each new reader: the file that has the pieces, if one does."""
         return None
 
     def release(self) -> None:

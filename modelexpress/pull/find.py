@@ -20,6 +20,7 @@ from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.convert import to_wire
 from modelexpress.settings import Settings
 from modelexpress.threads import DaemonExecutor
+from modelexpress.transport.nixl.reach import host_label
 
 _ASKED_AT_ONCE = 8
 _LISTED_AT_FIRST = 16
@@ -38,6 +39,7 @@ class Finder:
         self._of_other_layout: set[str] = set()  # The workers that have those manifests.
         self._storage_loads: set[str] = set()  # The listed workers that read storage.
         self._endpoints: dict[str, str] = {}
+        self._holders_here: set[str] = set()
         self._registry, self._identity, self._rank, self._trust = registry, identity, rank, trust
 
     def find(self) -> list[Source]:
@@ -46,7 +48,7 @@ class Finder:
             listed, deadline = self.listed(limit), time.monotonic() + _GIVE_UP_SECONDS
             while (untried := [name for name in listed if name not in self.failures]) and time.monotonic() < deadline:
                 if sources := self._ask(untried[:_ASKED_AT_ONCE]):
-                    return sources
+                    return sorted(sources, key=lambda source: source.worker_id not in self._holders_here)
             if untried or len(listed) < _LISTED_AT_FIRST:
                 break
         raise self.nothing_left()
@@ -106,11 +108,13 @@ class Finder:
         refs = [ref for ref in listing.instances if ref.worker_rank == self._rank]
         self._endpoints |= {ref.worker_id: ref.topology.get(labels.ENDPOINT, "") for ref in refs}
         self._storage_loads |= {ref.worker_id for ref in refs if ref.topology.get(labels.ORIGIN) == "storage"}
+        self._holders_here |= {ref.worker_id for ref in refs if is_holder_here(ref)}
         for ref in refs:
             if why := self.refused.get(ref.topology.get(labels.MANIFEST, "")):
                 self.failures.setdefault(ref.worker_id, why)
                 self._of_other_layout.add(ref.worker_id)
         random.Random().shuffle(refs)
+        refs.sort(key=is_holder_here, reverse=True)
         seen: Counter[str] = Counter()
         places = {}
         for ref in living_first(refs, self._trust.settings):
@@ -140,6 +144,10 @@ class Finder:
         if outage and not sources:
             raise OutageError(outage)
         return sources
+
+
+def is_holder_here(ref: pb.SourceInstanceRef) -> bool:
+    return labels.HOLDER in ref.topology and ref.topology.get("host") == host_label()
 
 
 def living_first(refs: Sequence[pb.SourceInstanceRef], settings: Settings) -> list[pb.SourceInstanceRef]:

@@ -35,6 +35,8 @@ _KEEP_PULLING_SECONDS = 2.5
 _WATCH_SECONDS = 0.05
 # How long a silent upstream may hold the last pieces. It is above TCP's shortest time to send a lost packet again.
 _LAST_PIECES_SECONDS = 0.4
+# A holder's disk may be far slower than RDMA. After this trial, a pull that would go on for that long is slow.
+_TRIAL_SECONDS, _SLOW_SECONDS = 3, 30
 
 
 class Pull:
@@ -68,7 +70,8 @@ class Pull:
         self._unreported: list[str] = []
         self._resting: set[str] = set()  # Not to be assigned in the next call.
         self._overtaken: set[str] = set()
-        self._has_relays = False
+        self._has_relays = self._is_slow = False
+        self._started, self._bytes_at_first = time.monotonic(), self._progress.nbytes
         self._queued_at = -math.inf  # When a source last turned us away because it was full.
         self._endpoint = ""
         self._whole_copies, self._back_off, self._next_sync_at = 0, 0.0, -math.inf
@@ -263,6 +266,7 @@ class Pull:
         request.endpoint, request.state = self._endpoint, state
         if state == request.PULLING:
             request.keep_seconds = _KEEP_PULLING_SECONDS + 3 * self._back_off
+            request.is_slow = self._is_slow = self._is_slow or self._would_take_long()
         with self._lock:
             request.upstreams.extend(self._connected(parts=False) if state == request.PULLING else ())
             request.avoid.extend({*self._failures, *self._resting})
@@ -274,6 +278,12 @@ class Pull:
         with self._lock:
             del self._unreported[: len(request.failed)]
         return answer
+
+    def _would_take_long(self) -> bool:
+        if (seconds := time.monotonic() - self._started) < _TRIAL_SECONDS:
+            return False
+        done, total = self.bytes_done_and_total()
+        return (total - done) * seconds > _SLOW_SECONDS * (done - self._bytes_at_first)
 
     def _fail(self, name: str, why: str) -> None:
         log.debug("source %s: %s", plain(name), plain(why))

@@ -88,6 +88,11 @@ class PeerClient:
         limits.check("its number of parts", len(answer.parts), limits.PIECES, SourceError)
         return answer
 
+    def record(self) -> pb.Record:
+        with self._stub() as stub:
+            answer: pb.Record = stub.GetRecord(self._request, _PARTS_SECONDS, self._credentials)
+        return answer
+
     def check_trust_early(self) -> None:
         """Asks the registry now what we would need to know about this worker during an outage."""
         with contextlib.suppress(SourceError):

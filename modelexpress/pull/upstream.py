@@ -46,7 +46,7 @@ class Upstream:
             except SourceError as error:
                 if self._stopping:
                     raise
-                if self._transport in ("ipc", "nixl") and self._dialer.settings.transport == "auto":
+                if self._transport not in ("", "tcp") and self._dialer.settings.transport == "auto":
                     failed[self._transport] = str(error)
                 elif isinstance(error, ConnectionLostError) and may_reconnect:
                     may_reconnect = False

@@ -1,11 +1,19 @@
 """What our workers add to a record's topology labels, which any registry passes on."""
 
+from modelexpress.swarm import members
+
 CALL_ID = "modelexpress.call"  # Of the worker's open Attend call.
 ENDPOINT = "modelexpress.endpoint"
+HOLDER = members.HOLDER
+LAYOUT = "modelexpress.layout"
 MANIFEST = "modelexpress.manifest"
 SINCE = "modelexpress.since"  # When it was offered, in seconds since 1970.
-SLOTS = "modelexpress.slots"
 VERSION = "modelexpress.version"
+
+# For an archive of files.
+SLOTS = "modelexpress.slots"  # Whom it suits: places in a replica, or revisions.
+DATED = "modelexpress.dated"  # When its branch was last seen to move, in seconds since 1970.
+FILES = "modelexpress.files"  # How many it has.
 
 # For a worker that shares by part.
 EXPERTS = "modelexpress.experts"  # JSON: the experts that it was loaded with, and how many a layer has.

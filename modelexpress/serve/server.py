@@ -2,14 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import grpc
 
 from modelexpress.access import tokens
 from modelexpress.errors import BusyError, RegistryError, SourceError, TransportError
-from modelexpress.pieces.layout import Layout
+from modelexpress.pieces.overlap import Placement
+from modelexpress.pieces.store import PieceStore
 from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.client.trust import Trust
 from modelexpress.registry.rpc import add_port, server_options
@@ -32,11 +33,12 @@ class Served(NamedTuple):
     """What the server needs of one share."""
 
     description: pb.Description
-    layout: Layout
+    store: PieceStore
     leases: Leases
     exporters: Sequence[Exporter]
     is_intact: Callable[[], bool]
     parts: PartList | None
+    notes: Mapping[str, str]
 
 
 class Server:
@@ -116,7 +118,17 @@ class _PeerService:
         return self._share(request, context).description
 
     def GetLayout(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Layout:
-        return self._share(request, context).layout.to_wire()
+        return self._share(request, context).store.layout.to_wire()
+
+    def GetRecord(self, request: pb.ShareRequest, context: grpc.ServicerContext) -> pb.Record:
+        share = self._share(request, context)
+        return pb.Record(
+            description=share.description,
+            layout=share.store.layout.to_wire(),
+            placement=Placement.of(share.store).to_wire(),
+            parts=share.parts.to_wire(pb.PartsRequest(outline=True)) if share.parts else None,
+            notes=share.notes,
+        )
 
     def GetParts(self, request: pb.PartsRequest, context: grpc.ServicerContext) -> pb.Parts:
         parts = share.parts if (share := self._shares.get(request.worker_id)) else None

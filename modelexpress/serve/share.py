@@ -64,12 +64,13 @@ class Shard:
         return self.weights.changed_since(self.parts.as_it_is_now(self.manifest) if self.parts else self.manifest)
 
     def membership(self, settings: Settings) -> swarm_pb2.SyncRequest:
+        role = {labels.HOLDER: "yes"} if labels.HOLDER in self.notes else {}
         return swarm_pb2.SyncRequest(
             mx_source_id=self.identity.mx_source_id,
             rank=self.rank,
             manifest_id=self.swarm,
             worker_id=self.worker_id,
-            place={"host": host_label(), **settings.labels},
+            place={"host": host_label(), **settings.labels, **role},
             keep_seconds=3 * max(settings.heartbeat_interval_secs, 5),
         )
 
@@ -178,7 +179,7 @@ class _Offer:
         )
         with contextlib.ExitStack() as stack:
             exporters = [stack.enter_context(contextlib.closing(e)) for e in worker.transports.exporters(shard.weights)]
-            served = Served(self._description, shard.weights.layout, self.leases, exporters, self._is_intact, None)
+            served = Served(self._description, shard.weights, self.leases, exporters, self._is_intact, None, {})
             server.shares[shard.worker_id] = served
             stack.callback(server.shares.pop, shard.worker_id)
             stack.callback(self._revoke)
@@ -191,7 +192,7 @@ class _Offer:
     def publish(self, shard: Shard, summary: peer_pb2.Summary, on_loss: Callable[[str], None]) -> None:
         """A relay's `shard` has gained its parts and labels since the pull began."""
         self._shard, served = shard, self._worker.server.shares
-        served[shard.worker_id] = served[shard.worker_id]._replace(parts=shard.parts)
+        served[shard.worker_id] = served[shard.worker_id]._replace(parts=shard.parts, notes=shard.notes)
         self._watch = self._watch or self._shard.weights.watch(on_loss)
         self._description.summary.CopyFrom(summary)
         self.leases.set_have((1 << self._shard.manifest.count) - 1)
@@ -212,6 +213,7 @@ class _Offer:
         notes = {
             **shard.notes,
             labels.MANIFEST: shard.manifest.id,
+            labels.LAYOUT: shard.manifest.layout_digest,
             labels.ORIGIN: summary.origin,
             labels.REASON: summary.reason[:_LONGEST_REASON],
             labels.SECONDS: f"{summary.seconds:.2f}" if summary.seconds else "",

@@ -13,6 +13,7 @@ from modelexpress.settings.address import Address, advertised_host
 
 log = logging.getLogger(__name__)
 
+OUR_FORMATS = ("modelexpress", "mx")  # What vLLM's --load-format calls us.
 _LONGEST_VALUE = 16 << 10
 _taken: set[names.Note] = set()
 
@@ -137,6 +138,7 @@ class Settings(StorageSettings):
     heartbeat_timeout_secs: _Seconds = 90
     metrics_enabled: Annotated[bool | None, _or_none(values.switch)] = None
     metrics_port: _Port = 0
+    cache_directory: _Path = "~/.cache/modelexpress/models"
     log_level: Annotated[str, BeforeValidator(values.log_level)] = "INFO"
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@ from modelexpress.text import plain
 # Names from existing deployments. Each wins over the MX_* name of the same setting.
 OLDER_NAMES = {
     "server_address": "MODEL_EXPRESS_URL",
+    "cache_directory": "MODEL_EXPRESS_CACHE_DIRECTORY",
     "log_level": "MODEL_EXPRESS_LOG_LEVEL",
     "service_accounts": "MODEL_EXPRESS_SECURITY_ALLOWED_SERVICE_ACCOUNTS",
     "token_audience": "MODEL_EXPRESS_SECURITY_TOKEN_AUDIENCES",

@@ -113,6 +113,17 @@ def rate(value: object) -> int:
     return round(total)
 
 
+def size(value: object) -> int:
+    """As Kubernetes reads a quantity: 1G is a billion bytes, and 1Gi is 1024 to the third."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgtp])(i?))?(b|bytes?)?", word(value))
+    if not match:
+        raise SettingsError("expected a size such as 800GB, 1.5TB or 750Gi")
+    scale: int = (1024 if match[3] else 1000) ** " kmgtp".index(match[2] or " ")
+    if not 10**6 <= (total := float(match[1]) * scale) < 2**63:
+        raise SettingsError("expected at least 1MB and less than 8 EiB. A plain number counts bytes")
+    return round(total)
+
+
 def path(value: object) -> str:
     return os.path.expanduser(str(value).strip()) if value is not None else ""
 

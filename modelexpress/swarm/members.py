@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+HOLDER = "modelexpress.holder"  # A label in the place of a holder's members.
 MOST_UPSTREAMS = 6
 MOST_READERS = 8
+_MOST_READERS_BESIDE_A_HOLDER = 2
 # Upstreams are handed out over several calls. Given all at once, they could only be earlier arrivals, and the
 # upload of the last to arrive would go unused.
 _RELAYS_PER_CALL = 2
@@ -24,6 +26,10 @@ class Member:
     place: Mapping[str, str] = field(default_factory=dict)  # Labels such as its host and rack.
     upstreams: frozenset[str] = frozenset()
     expires: float = float("inf")
+
+    @property
+    def is_holder(self) -> bool:
+        return HOLDER in self.place
 
 
 class SwarmMembers:
@@ -77,11 +83,13 @@ class SwarmMembers:
         suspects = [name for name, until in self._suspect_until.items() if until > now]
         return len(self._complete) - len(self._complete.intersection([*avoid, *suspects]))
 
-    def assign(self, worker_id: str, avoid: Collection[str], now: float) -> list[Member]:
+    def assign(self, worker_id: str, avoid: Collection[str], now: float, *, is_slow: bool = False) -> list[Member]:
         """More upstreams for a member, which take reader slots until its next update says otherwise."""
         reader = self.members[worker_id]
         added: list[Member] = []
-        if len(reader.upstreams) < MOST_UPSTREAMS:
+        if not is_slow and (holder := self._holder_beside(reader, avoid)):
+            added = [] if holder.worker_id in reader.upstreams else [holder][: MOST_UPSTREAMS - len(reader.upstreams)]
+        elif len(reader.upstreams) < MOST_UPSTREAMS:
             for member in self._candidates(reader, avoid, now):
                 added.append(member)
                 if len(reader.upstreams) + len(added) == MOST_UPSTREAMS:
@@ -89,17 +97,25 @@ class SwarmMembers:
         self._link(worker_id, reader.upstreams | {member.worker_id for member in added})
         return added
 
+    def _holder_beside(self, reader: Member, avoid: Collection[str]) -> Member | None:
+        """A whole copy on the reader's own host serves alone, so that no live replica gets the reader."""
+        holders = self._labelled.get((HOLDER, "yes"), {}).keys()
+        beside = holders & self._labelled.get(("host", reader.place.get("host", "")), {}).keys()
+        usable = (self.members[name] for name in sorted(beside) if name in self._complete and name not in avoid)
+        return next((member for member in usable if member.endpoint), None)
+
     def _candidates(self, reader: Member, avoid: Collection[str], now: float) -> Iterator[Member]:
-        pools = [sorted(self._complete), list(self.members), *(list(self._labelled[x]) for x in reader.place.items())]
+        labels = dict.fromkeys([*reader.place.items(), (HOLDER, "yes")])
+        pools = [sorted(self._complete), list(self.members), *(list(self._labelled.get(x, ())) for x in labels)]
         names = dict.fromkeys(name for pool in pools for name in self._random.sample(pool, min(_SAMPLE, len(pool))))
         usable = [m for name in names if (m := self.members[name]).endpoint and m is not reader and name not in avoid]
         last_resort = not self.count_complete(avoid, now)
         trusted = [
             m for m in usable if self._suspect_until.get(m.worker_id, now) <= now or (m.complete and last_resort)
         ]
-        free = [m for m in trusted if self._readers[m.worker_id] < MOST_READERS and m.worker_id not in reader.upstreams]
+        free = [m for m in trusted if self._has_room(m, reader) and m.worker_id not in reader.upstreams]
         self._random.shuffle(free)
-        free.sort(key=lambda member: self._readers[member.worker_id])
+        free.sort(key=lambda member: (not member.is_holder, self._readers[member.worker_id]))
 
         def nearest_first(members: list[Member]) -> list[Member]:
             return (
@@ -113,6 +129,11 @@ class SwarmMembers:
             chosen = (relays if number % 2 else nearest_first(relays))[0]
             relays.remove(chosen)
             yield chosen
+
+    def _has_room(self, source: Member, reader: Member) -> bool:
+        """Nobody waits for a holder's pull, so holders leave most of a replica's slots to targets."""
+        most = _MOST_READERS_BESIDE_A_HOLDER if reader.is_holder and not source.is_holder else MOST_READERS
+        return self._readers[source.worker_id] < most
 
     def _link(self, worker_id: str, upstreams: frozenset[str]) -> None:
         before, self._upstreams[worker_id] = self._upstreams.get(worker_id, frozenset()), upstreams

@@ -15,6 +15,7 @@ from modelexpress.settings import Settings
 from modelexpress.text import plain
 from modelexpress.transport.contract import Exporter, Link
 from modelexpress.transport.delays import OwnDelays
+from modelexpress.transport.file import FileExporter, FileLink
 from modelexpress.transport.ipc import IpcExporter, IpcLink, gpu_region
 from modelexpress.transport.nixl.agents import Agents
 from modelexpress.transport.nixl.link import NixlExporter, NixlLink, NixlReader
@@ -56,6 +57,7 @@ class Transports:
             return NixlExporter(store, self.agents)
 
         yield TcpExporter(store, self.tcp)
+        yield FileExporter(store)
         if self.settings.transport != "tcp":
             yield self._if_usable("NIXL", nixl)
         if self.settings.transport == "auto" and gpu_region(store) is not None:
@@ -97,6 +99,8 @@ class Dialer:
         """`overlap` is what the source holds, if it is not a whole copy. `failed` names the
         transports that have already failed against this source, and why."""
         if self.settings.transport == "nixl":
+            if grant.file.host == host_label():  # It uses no network.
+                return self._open("file", host, grant, overlap)
             if not grant.HasField("nixl"):
                 raise SourceError("it does not offer NIXL, and MX_TRANSPORT is nixl")
             return NixlLink(self._nixl, grant.nixl, overlap)
@@ -107,11 +111,7 @@ class Dialer:
         for transport in self._one_sided(grant):
             if not link and transport not in failed:
                 try:
-                    link = (
-                        self._ipc(host, grant, overlap)
-                        if transport == "ipc"
-                        else NixlLink(self._nixl, grant.nixl, overlap)
-                    )
+                    link = self._open(transport, host, grant, overlap)
                 except (SourceError, TransportError) as error:
                     failed[transport] = str(error)
         link = link or self._tcp(host, grant, overlap)
@@ -127,7 +127,7 @@ class Dialer:
 
     def _one_sided(self, grant: peer_pb2.Grant) -> list[str]:
         """The best comes first."""
-        names = []
+        names = ["file"] if grant.file.host == host_label() else []
         if grant.ipc.host == host_label() and gpu_region(self.store) is not None:
             names.append("ipc")
         has_nixl = grant.HasField("nixl") and self._transports.agents.are_of_use_for(self.store.device)
@@ -135,18 +135,24 @@ class Dialer:
             names.append("nixl")
         return names
 
-    def _ipc(self, host: str, grant: peer_pb2.Grant, overlap: Overlap | None) -> Link:
+    def _open(self, transport: str, host: str, grant: peer_pb2.Grant, overlap: Overlap | None) -> Link:
+        if transport == "file":
+            return FileLink(grant.file, overlap or Overlap.whole(self.store), self._pool())
+        if transport == "nixl":
+            return NixlLink(self._nixl, grant.nixl, overlap)
         return IpcLink(
             self.store, grant.ipc, overlap, self.delays, lambda: self._tcp(host, grant, overlap, host_only=True)
         )
 
     def _tcp(self, host: str, grant: peer_pb2.Grant, overlap: Overlap | None, *, host_only: bool = False) -> Link:
+        return TcpLink(host, grant.tcp, self.settings, self._pool(host_only=host_only), overlap)
+
+    def _pool(self, *, host_only: bool = False) -> ChannelPool:
         with self._lock:
             if host_only not in self._channels:
                 with self.delays.setting_up():
                     self._channels[host_only] = ChannelPool(self.store, host_only=host_only)
-            channels = self._channels[host_only]
-        return TcpLink(host, grant.tcp, self.settings, channels, overlap)
+            return self._channels[host_only]
 
     def close(self) -> None:
         self._quiet = True

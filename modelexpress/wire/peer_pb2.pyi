@@ -266,6 +266,59 @@ class Description(google.protobuf.message.Message):
 global___Description = Description
 
 @typing.final
+class Record(google.protobuf.message.Message):
+    """A holder also keeps this on disk, beside the pieces."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class NotesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    PLACEMENT_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    @property
+    def description(self) -> global___Description: ...
+    @property
+    def layout(self) -> global___Layout: ...
+    @property
+    def placement(self) -> global___Placement: ...
+    @property
+    def parts(self) -> global___Parts: ...
+    @property
+    def notes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The share's own labels in the registry."""
+
+    def __init__(
+        self,
+        *,
+        description: global___Description | None = ...,
+        layout: global___Layout | None = ...,
+        placement: global___Placement | None = ...,
+        parts: global___Parts | None = ...,
+        notes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["description", b"description", "layout", b"layout", "parts", b"parts", "placement", b"placement"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "layout", b"layout", "notes", b"notes", "parts", b"parts", "placement", b"placement"]) -> None: ...
+
+global___Record = Record
+
+@typing.final
 class Summary(google.protobuf.message.Message):
     """How the source got its own weights. For display only."""
 
@@ -491,6 +544,7 @@ class Grant(google.protobuf.message.Message):
     NIXL_FIELD_NUMBER: builtins.int
     IPC_FIELD_NUMBER: builtins.int
     NOT_OFFERED_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     @property
     def tcp(self) -> global___TcpOffer: ...
     @property
@@ -501,6 +555,8 @@ class Grant(google.protobuf.message.Message):
     def not_offered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why a faster transport than TCP is not offered, for the reader's log."""
 
+    @property
+    def file(self) -> global___FileOffer: ...
     def __init__(
         self,
         *,
@@ -508,11 +564,37 @@ class Grant(google.protobuf.message.Message):
         nixl: global___NixlOffer | None = ...,
         ipc: global___IpcOffer | None = ...,
         not_offered: collections.abc.Iterable[builtins.str] | None = ...,
+        file: global___FileOffer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ipc", b"ipc", "nixl", b"nixl", "not_offered", b"not_offered", "tcp", b"tcp"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "ipc", b"ipc", "nixl", b"nixl", "tcp", b"tcp"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "ipc", b"ipc", "nixl", b"nixl", "not_offered", b"not_offered", "tcp", b"tcp"]) -> None: ...
 
 global___Grant = Grant
+
+@typing.final
+class FileOffer(google.protobuf.message.Message):
+    """Lets a reader on the same host read a holder's file, which has the pieces one after another behind a header."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """Equal for all containers of one host."""
+    path: builtins.bytes
+    nonce: builtins.bytes
+    """Random, and in the header. It shows that the path names the same file for both sides."""
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        path: builtins.bytes = ...,
+        nonce: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "nonce", b"nonce", "path", b"path"]) -> None: ...
+
+global___FileOffer = FileOffer
 
 @typing.final
 class TcpOffer(google.protobuf.message.Message):

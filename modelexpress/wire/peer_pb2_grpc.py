@@ -29,6 +29,11 @@ class PeerServiceStub(object):
                 request_serializer=modelexpress_dot_wire_dot_peer__pb2.PartsRequest.SerializeToString,
                 response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Parts.FromString,
                 )
+        self.GetRecord = channel.unary_unary(
+                '/modelexpress.v1.PeerService/GetRecord',
+                request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
+                response_deserializer=modelexpress_dot_wire_dot_peer__pb2.Record.FromString,
+                )
         self.Lease = channel.unary_stream(
                 '/modelexpress.v1.PeerService/Lease',
                 request_serializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
@@ -65,6 +70,13 @@ class PeerServiceServicer(object):
 
     def GetParts(self, request, context):
         """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRecord(self, request, context):
+        """All that a holder needs to serve the share in its source's place.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.GetParts,
                     request_deserializer=modelexpress_dot_wire_dot_peer__pb2.PartsRequest.FromString,
                     response_serializer=modelexpress_dot_wire_dot_peer__pb2.Parts.SerializeToString,
+            ),
+            'GetRecord': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRecord,
+                    request_deserializer=modelexpress_dot_wire_dot_peer__pb2.ShareRequest.FromString,
+                    response_serializer=modelexpress_dot_wire_dot_peer__pb2.Record.SerializeToString,
             ),
             'Lease': grpc.unary_stream_rpc_method_handler(
                     servicer.Lease,
@@ -182,6 +199,23 @@ class PeerService(object):
         return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/GetParts',
             modelexpress_dot_wire_dot_peer__pb2.PartsRequest.SerializeToString,
             modelexpress_dot_wire_dot_peer__pb2.Parts.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRecord(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/modelexpress.v1.PeerService/GetRecord',
+            modelexpress_dot_wire_dot_peer__pb2.ShareRequest.SerializeToString,
+            modelexpress_dot_wire_dot_peer__pb2.Record.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

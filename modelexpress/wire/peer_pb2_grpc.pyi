@@ -37,6 +37,12 @@ class PeerServiceStub:
     ]
     """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
 
+    GetRecord: grpc.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.ShareRequest,
+        modelexpress.wire.peer_pb2.Record,
+    ]
+    """All that a holder needs to serve the share in its source's place."""
+
     Lease: grpc.UnaryStreamMultiCallable[
         modelexpress.wire.peer_pb2.ShareRequest,
         modelexpress.wire.peer_pb2.LeaseEvent,
@@ -73,6 +79,12 @@ class PeerServiceAsyncStub:
         modelexpress.wire.peer_pb2.Parts,
     ]
     """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
+
+    GetRecord: grpc.aio.UnaryUnaryMultiCallable[
+        modelexpress.wire.peer_pb2.ShareRequest,
+        modelexpress.wire.peer_pb2.Record,
+    ]
+    """All that a holder needs to serve the share in its source's place."""
 
     Lease: grpc.aio.UnaryStreamMultiCallable[
         modelexpress.wire.peer_pb2.ShareRequest,
@@ -116,6 +128,14 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelexpress.wire.peer_pb2.Parts, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Parts]]:
         """The share as parts, for a reader of another layout. Fails with NOT_FOUND if it has none."""
+
+    @abc.abstractmethod
+    def GetRecord(
+        self,
+        request: modelexpress.wire.peer_pb2.ShareRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelexpress.wire.peer_pb2.Record, collections.abc.Awaitable[modelexpress.wire.peer_pb2.Record]]:
+        """All that a holder needs to serve the share in its source's place."""
 
     @abc.abstractmethod
     def Lease(

@@ -66,6 +66,7 @@ class SyncRequest(google.protobuf.message.Message):
     AVOID_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
+    IS_SLOW_FIELD_NUMBER: builtins.int
     mx_source_id: builtins.str
     """These three name the swarm. The manifest id covers the layout."""
     rank: builtins.int
@@ -78,6 +79,8 @@ class SyncRequest(google.protobuf.message.Message):
     """The worker is forgotten after this long without another call."""
     heartbeat: builtins.bool
     """Also counts as UpdateStatus(READY) for the worker's record, so that a heartbeat is one call."""
+    is_slow: builtins.bool
+    """The pull is slow, so a holder on its own host is no longer enough."""
     @property
     def place(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Labels such as host and rack."""
@@ -109,8 +112,9 @@ class SyncRequest(google.protobuf.message.Message):
         avoid: collections.abc.Iterable[builtins.str] | None = ...,
         failed: collections.abc.Iterable[builtins.str] | None = ...,
         heartbeat: builtins.bool = ...,
+        is_slow: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "heartbeat", b"heartbeat", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avoid", b"avoid", "endpoint", b"endpoint", "failed", b"failed", "heartbeat", b"heartbeat", "is_slow", b"is_slow", "keep_seconds", b"keep_seconds", "manifest_id", b"manifest_id", "mx_source_id", b"mx_source_id", "place", b"place", "rank", b"rank", "state", b"state", "upstreams", b"upstreams", "worker_id", b"worker_id"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 

@@ -8,7 +8,7 @@ import pytest
 
 from modelexpress.errors import SourceError
 from modelexpress.load.family.offer import list_parts
-from modelexpress.parts.cover import Holder, cover
+from modelexpress.parts.cover import Supplier, cover
 from modelexpress.parts.feed import Feed
 from modelexpress.serve.parts import PartList
 from modelexpress.wire.peer_pb2 import PartsRequest
@@ -56,13 +56,13 @@ def shuffled(rng, total, ranks):
 def copy_parts(target, outline, sources, lists):
     """Returns whether every part was found, and passed its check."""
     weights, description = target.prepare_parts(Feed(outline))
-    holders = [Holder(str(number), "", listed) for number, listed in enumerate(lists)]
-    found = cover(dict(enumerate(part.signature for part in description.parts)), weights.pieces.parts, holders)
+    suppliers = [Supplier(str(number), "", listed) for number, listed in enumerate(lists)]
+    found = cover(dict(enumerate(part.signature for part in description.parts)), weights.pieces.parts, suppliers)
     if len(found.chosen) < len(description.parts):
         return False
     cut = weights.pieces
-    for holder, overlap in found.overlaps.items():
-        theirs, (span, offset) = sources[int(holder.worker_id)].weights.spans.address, overlap.places(cut)
+    for supplier, overlap in found.overlaps.items():
+        theirs, (span, offset) = sources[int(supplier.worker_id)].weights.spans.address, overlap.places(cut)
         for n in cut.fragments_of(overlap.ours).tolist():
             ours = weights.spans.address[cut.span[n]] + cut.offset[n]
             ctypes.memmove(int(ours), int(theirs[span[n]] + offset[n]), int(cut.length[n]))
@@ -114,4 +114,4 @@ def test_a_list_that_points_outside_its_memory_is_refused(field, damage):
     listed = Source(toy.Place((0, 1), 2), read=lambda: tensors).load().listed()
     setattr(listed.placement, field, damage(getattr(listed.placement, field)))
     with pytest.raises(SourceError, match="malformed"):
-        Holder("", "", listed)
+        Supplier("", "", listed)

@@ -168,6 +168,33 @@ class RegistryProcess:
         self.process.join()
 
 
+class HolderProcess:
+    """`modelexpress hold`, forked as the registry is. Its log goes to a file beside its folder."""
+
+    def __init__(self, folder, *arguments, env=None, command=None, prepare=None, may_die=False):
+        self.folder, self._log = folder, folder.with_name(f"{folder.name}.log")
+        self._log.write_text("")
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        arguments = ["hold", "--dir", str(folder), *map(str, arguments)]
+        details = command, arguments, {**os.environ, **(env or {})}, None, theirs, self._log, prepare
+        self.process = CONTEXT.Process(target=_run_command, args=details)
+        self.process.start()
+        theirs.close()
+        with ours, open(ours.fileno(), closefd=False) as output:
+            assert output.readline().startswith("holding") or may_die, self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def copies(self):
+        return sorted(path for path in self.folder.glob("v1/*-*") if path.suffix != ".partial")
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
 # The kernel hands out ports from 32768 up, so no other process takes one of these before the test binds it.
 _PORTS = itertools.cycle(range(20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw20")[2:]), 32_000)[:500])
 

@@ -53,6 +53,18 @@ def listed_loads(**settings):
         return [load for source in describe_fleet(registry, "") for load in source["loads"]]
 
 
+def held(model="", source_type=None):
+    """The ids, with their ranks, that holders offer."""
+    with contextlib.closing(for_commands(mx.Settings())) as registry:
+        return sorted(
+            (source["mx_source_id"], shard["rank"])
+            for source in describe_fleet(registry, model)
+            for shard in source["shards"]
+            for worker in shard["workers"]
+            if worker["is_holder"] and source_type in (None, source["identity"]["mx_source_type"])
+        )
+
+
 def count_waiters(**settings):
     """The loads that the registry shows as waiting for, or pulling from, another replica."""
     return sum(bool(load["upstreams"]) for load in listed_loads(**settings))

@@ -10,7 +10,7 @@ from typing import Any
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.errors import IdentityError
-from modelexpress.identity.source import SourceIdentity
+from modelexpress.identity.source import MODEL_CODE, SMALL_FILES, SourceIdentity
 from modelexpress.identity.topology import expected_ranks
 from modelexpress.registry import labels
 from modelexpress.registry.client import catalog
@@ -18,7 +18,13 @@ from modelexpress.registry.client.connection import Connection
 from modelexpress.registry.convert import from_wire
 from modelexpress.wire.swarm_pb2 import LoadStatus, OverviewRequest, RecordName
 
-CACHES = (pb.MX_SOURCE_TYPE_TORCH_COMPILE_CACHE, pb.MX_SOURCE_TYPE_TRITON_CACHE)
+ARCHIVES = {
+    pb.MX_SOURCE_TYPE_TORCH_COMPILE_CACHE: "compile caches",
+    pb.MX_SOURCE_TYPE_TRITON_CACHE: "compile caches",
+    pb.MX_SOURCE_TYPE_LORA: "an adapter",
+    SMALL_FILES: "small files",
+    MODEL_CODE: "its code",
+}
 
 Json = dict[str, Any]
 
@@ -69,14 +75,17 @@ def _describe(
             progress = round(load.bytes / max(load.total_bytes, 1), 3)
             reader = {"worker_id": load.name, "progress": progress, "upstreams": sorted(load.upstreams)}
             shards[load.rank]["readers"].append(reader)
-    ranks = [] if not identity else [0] if identity.mx_source_type in CACHES else expected_ranks(identity)
-    copies = {rank: len(shards[rank]["workers"]) if rank in shards else 0 for rank in ranks}
+    ranks = [] if not identity else [0] if identity.mx_source_type in ARCHIVES else expected_ranks(identity)
+    copies = {
+        rank: [worker["is_holder"] for worker in shards[rank]["workers"]] if rank in shards else [] for rank in ranks
+    }
     return {
         "mx_source_id": source_id,
         "model_name": identity.model_name if identity else loads[0].model_name,
         "family_id": next(filter(None, (ref.topology.get(labels.FAMILY) for ref in refs)), None),
-        "replicas": min(copies.values(), default=0),
-        "missing_ranks": [rank for rank, count in copies.items() if not count],
+        "replicas": min((held.count(False) for held in copies.values()), default=0),
+        "holders": min((held.count(True) for held in copies.values()), default=0),
+        "missing_ranks": [rank for rank, held in copies.items() if not held],
         "shards": [{"rank": rank, **shard} for rank, shard in sorted(shards.items())],
         "loads": [_load(load) for load in loads],
         "identity": identity.to_dict() if identity else None,
@@ -94,6 +103,7 @@ def _worker(worker_id: str, notes: Mapping[str, str]) -> Json:
         "address": notes.get(labels.ENDPOINT, ""),
         "version": notes.get(labels.VERSION, ""),
         "age_seconds": None if since is None else round(time.time() - since, 3),
+        "is_holder": labels.HOLDER in notes,
         "origin": notes.get(labels.ORIGIN, ""),
         "reason": notes.get(labels.REASON, ""),
         "load_seconds": _number(notes.get(labels.SECONDS)),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from modelexpress import p2p_pb2 as pb
 from modelexpress.cli.fleet.families import describe_families, family_lines
-from modelexpress.cli.fleet.listing import CACHES, Json, describe_fleet
+from modelexpress.cli.fleet.listing import ARCHIVES, Json, describe_fleet
 from modelexpress.errors import OutageError, RegistryError
 from modelexpress.refit.names import TRAINER_PREFIX, Publication
 from modelexpress.registry.client.connection import Connection, for_commands
@@ -66,7 +66,7 @@ def _lack(sources: Sequence[Json], replicas: int) -> str:
     newest: dict[tuple[str, str], Json] = {}
     for source in sorted(sources, key=_age, reverse=True):
         identity = source["identity"] or {"mx_source_type": pb.MX_SOURCE_TYPE_WEIGHTS, "extra_parameters": {}}
-        if identity["mx_source_type"] not in CACHES and not source["model_name"].startswith(TRAINER_PREFIX):
+        if identity["mx_source_type"] not in ARCHIVES and not source["model_name"].startswith(TRAINER_PREFIX):
             newest[source["model_name"], identity["extra_parameters"].get("role", "")] = source
     lacking = [
         f"{source['model_name']} ({source['mx_source_id']}) has {source['replicas']} of {replicas} whole replica(s)"
@@ -77,9 +77,13 @@ def _lack(sources: Sequence[Json], replicas: int) -> str:
 
 
 def _age(source: Json) -> float:
-    """Of its oldest worker or load. A worker that does not say is of an earlier release, and so is old."""
-    ages = [worker["age_seconds"] for shard in source["shards"] for worker in shard["workers"]]
-    return max([float("inf") if age is None else age for age in ages] + [load["seconds"] for load in source["loads"]])
+    """Of its oldest worker or load. A worker that does not say is of an earlier release, and so is old.
+
+    An id that only holders have is old too, whenever they started.
+    """
+    ages = [w["age_seconds"] for shard in source["shards"] for w in shard["workers"] if not w["is_holder"]]
+    ages += [load["seconds"] for load in source["loads"]]
+    return max((float("inf") if age is None else age for age in ages), default=float("inf"))
 
 
 def _print(listing: Json, registry: Connection, as_json: bool, *, indent: bool) -> None:
@@ -122,17 +126,20 @@ def _heading(source: Json) -> str:
     loading = "".join(f", {states[state]} {word}" for state, word in words.items() if states[state])
     if not identity:
         return f"cold start{loading}"
-    if identity["mx_source_type"] in CACHES:
-        return f"compile caches on {sum(len(shard['workers']) for shard in source['shards'])} host(s)"
+    if archive := ARCHIVES.get(identity["mx_source_type"]):
+        return f"{archive} on {sum(len(shard['workers']) for shard in source['shards'])} host(s)"
     sizes = (identity[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "expert"))
     layout = "tp {}, pp {}, ep {}".format(*sizes)
     if source["model_name"].startswith(TRAINER_PREFIX):
         layout = f"{identity['tensor_parallel_size']} rank(s)"
+    held = f", {source['holders']} holder(s)" if source["holders"] else ""
     version = f"  {publication}" if (publication := Publication.of(identity["revision"])) else ""
-    return f"{layout}  {source['replicas']} whole replica(s){loading}{version}"
+    return f"{layout}  {source['replicas']} whole replica(s){held}{loading}{version}"
 
 
 def _state(worker: Json) -> str:
+    if worker["is_holder"]:
+        return "held"
     sources = _some([f"{name} ({size_text(nbytes)})" for name, nbytes in worker["bytes_by_source"].items()])
     origin = f", from {sources or worker['origin']}" if worker["origin"] else ""
     return f"serving{origin}" + (f" in {duration_text(worker['load_seconds'])}" if worker["load_seconds"] else "")

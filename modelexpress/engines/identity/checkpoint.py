@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelexpress.errors import LoadError
-from modelexpress.identity.checkpoint.revision import has_only_a_seal, revision_of
+from modelexpress.identity.checkpoint.revision import names_absent_weights, revision_of
 from modelexpress.load.family.files import Files
 from modelexpress.parts.slices import Form
 
@@ -48,10 +48,10 @@ class Checkpoint:
         return Files(self.location, self.commit, self.hub_cache, forms)
 
     def has_weight_files(self) -> bool:
-        return not has_only_a_seal(self.location)
+        return not names_absent_weights(self.location)
 
     def no_weight_files(self, reason: str, detail: str = "") -> LoadError:
         return LoadError(
-            f"{self.location} has a seal but no weight files, and peers could not supply them: {reason}.{detail} "
+            f"{self.location} has no weight files, and peers could not supply them: {reason}.{detail} "
             "Start a source from the full checkpoint first, or put the weight files here."
         )

@@ -21,6 +21,7 @@ from modelexpress.engines.sglang.facts import PER_RANK, SCOPE, expert_layers, ex
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
 from modelexpress.errors import IdentityError, ModelExpressError, SettingsError, WeightsError
+from modelexpress.files.small import share_in_background
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
@@ -75,6 +76,12 @@ class SglangAdapter:
                 lambda: _settings(self._load_config),
                 lambda: describe(self._storage.model_name, self._model_config, self._device),
             )
+
+    def after_loading(self, *, is_shared: bool) -> None:
+        if is_shared and self.is_leader:
+            share_in_background(self.worker, self._storage.location, self._storage.commit, self._storage.hub_cache)
+        if not self._model_config.is_draft_model:
+            process.caches.wait_if_another_compiles(self)
 
     def identify(self) -> tuple[Worker, SourceIdentity, int]:
         self.worker = process.worker(_settings(self._load_config))

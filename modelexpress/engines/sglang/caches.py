@@ -26,5 +26,6 @@ def describe(model_name: str, model_config: Any, device: torch.device) -> Descri
     key = {"model path": exact(model_config.model_path), "sizes": f"{at.pp_size} {at.attn_dp_size} {at.moe_ep_size}"}
     for config in map(read_namespace, ("exec.graph", "exec.kernel", "exec.moe")):
         key |= {name: exact(repr(value)) for name, value in SGLANG.changed(config, config.declared).items()}
+    # Most of its warm-up goes to the libraries' kernels, so those are what a cold fleet waits for.
     root = Path(os.path.abspath(os.path.expanduser(envs.SGLANG_CACHE_DIR.get())))
-    return Description(model, key, root, str(worker_rank()), device)
+    return Description(model, key, root, str(worker_rank()), device, compiles=False)

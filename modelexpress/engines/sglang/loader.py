@@ -35,4 +35,5 @@ class MxModelLoader:
             process.follow_experts(adapter.model, load.share, expert_layers, adapter.gather)
         if load.share:
             process.watch(adapter.model, adapter.worker, load.share, install_hooks)
+        adapter.after_loading(is_shared=load.share is not None)
         return adapter.model.eval()

@@ -1,22 +1,44 @@
 """What SGLang runs in each of its processes. It does nothing in a server that does not name our backend."""
 
+import json
 import logging
 import os
 import threading
 from typing import Any
 
+from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from modelexpress.engines.leaving import drain_ranks
+from modelexpress.engines.sglang import private
 from modelexpress.errors import SettingsError
 from modelexpress.serve.drain import drain_on_sigterm
 from modelexpress.settings import StorageSettings
+from modelexpress.settings.names import OLDER_NAMES
 
 log = logging.getLogger(__name__)
 
 
 def register() -> None:
-    HookRegistry.register("sglang.srt.server_args.ServerArgs.resolve_once", _after_resolving, HookType.AFTER)
+    resolve = "sglang.srt.server_args.ServerArgs.resolve_once"
+    HookRegistry.register(resolve, _before_resolving, HookType.BEFORE)
+    HookRegistry.register(resolve, _after_resolving, HookType.AFTER)
+
+
+def _before_resolving(server_args: Any) -> None:
+    """Takes the small files from peers if the Hub cannot be reached. The path of a snapshot is left as it is."""
+    if server_args.remote_instance_weight_loader_backend != "modelexpress" or envs.SGLANG_USE_MODELSCOPE.get():
+        return
+    if private.IS_RESOLVED.name in vars(server_args):
+        return
+    from modelexpress.files.locate import locate
+
+    options = server_args.modelexpress_config or {}
+    url = (json.loads(options) if isinstance(options, str) else options).get("url")
+    variables = {OLDER_NAMES["server_address"]: url} if url else {}
+    given = server_args.model_path
+    if (path := locate(given, server_args.revision, server_args.download_dir, **variables)) != given:
+        server_args.model_path, server_args.served_model_name = path, server_args.served_model_name or given
 
 
 def _after_resolving(result: None, server_args: Any) -> None:

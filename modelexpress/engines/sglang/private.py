@@ -20,3 +20,5 @@ NOT_WEIGHTS = (
     PrivateName("sglang.srt.models.sdar_moe", "_cached_params_dict"),
     PrivateName("sglang.srt.models.deepseek_v2", "_routed_experts_weights_of_layer"),
 )
+# Its settings may be changed only before they are resolved, and it asks for that several times.
+IS_RESOLVED = PrivateName("sglang.srt.server_args", "_resolution_finished")

@@ -49,7 +49,8 @@ def describe(config: Any, model_name: str) -> Description:
         "vllm path": exact(os.path.dirname(vllm.__file__)),
     }
     slot = f"{parallel.rank}_{parallel.data_parallel_index}"
-    return Description(model, key, Path(envs.VLLM_CACHE_ROOT), slot, torch.device(config.device_config.device))
+    device, compiles = torch.device(config.device_config.device), bool(config.compilation_config.mode)
+    return Description(model, key, Path(envs.VLLM_CACHE_ROOT), slot, device, compiles)
 
 
 def _pin_triton_folder() -> None:

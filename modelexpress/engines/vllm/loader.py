@@ -18,6 +18,7 @@ from modelexpress.engines.vllm.load.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.refit.join import trainer_as_storage
 from modelexpress.engines.vllm.refit.versions import Versions
+from modelexpress.files.small import share_in_background
 from modelexpress.load.steps import fill
 from modelexpress.settings import Settings, StorageSettings
 
@@ -51,6 +52,10 @@ class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
             process.follow_experts(model, load.share, expert_layers, adapter.gather)
         if load.share:
             process.watch(model, adapter.worker, load.share, lambda: install_hooks(vllm_config))
+        if load.share and adapter.is_leader:
+            share_in_background(adapter.worker, storage.location, storage.commit, storage.hub_cache)
+        if not is_draft(vllm_config, model_config):
+            process.caches.wait_if_another_compiles(adapter)
         return model.eval()
 
     def download_model(self, model_config: Any) -> None:

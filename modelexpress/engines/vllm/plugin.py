@@ -27,6 +27,7 @@ def register() -> None:
         _drain_before_shutdown()
         _keep_version_label()
         _share_from_late_joiners()
+        _take_files_from_peers()
 
 
 def _drain_before_shutdown() -> None:
@@ -57,6 +58,14 @@ def _share_from_late_joiners() -> None:
             from modelexpress.engines.vllm.load.elastic import joining
 
             surround(ElasticEPScalingExecutor, "load_model", joining)
+
+
+def _take_files_from_peers() -> None:
+    with contextlib.suppress(ImportError, AttributeError):  # An older release, as above.
+        from modelexpress.engines.vllm.files.small import install_hooks
+
+        configure_vllm_logging()
+        install_hooks()
 
 
 def _keep_version_label() -> None:

@@ -34,6 +34,9 @@ NOT_WEIGHTS = (
     PrivateName(f"{_LOADERS}.utils", "_ckpt_modules", since=(0, 35)),
 )
 
+# vLLM configures some models from the headers of weight files, which a target may have only as a peer's copy.
+READ_HEADERS = PrivateName("vllm.transformers_utils.config", "_read_safetensors_metadata_in_dir")
+
 # We drop a peer's compiled graph if it holds another GPU's index.
 LOAD_COMPILED_GRAPH = PrivateName("vllm.compilation.decorators", "_try_load_aot_compiled_fn")
 

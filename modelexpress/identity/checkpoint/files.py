@@ -25,6 +25,17 @@ def decides_weights(name: str) -> bool:
     return not hidden and holds_weights(name.removesuffix(".index.json"))
 
 
+def is_inside(name: str) -> bool:
+    """Whether a path from the network stays inside the folder that it is joined to."""
+    return name.isprintable() and not {"", ".", ".."} & set(name.split("/"))
+
+
+def safetensors_header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return file.read(length if length <= min(path.stat().st_size, _LONGEST_HEADER) else 0)
+
+
 def list_files(folder: Path) -> list[str]:
     names = []
     seen = set()
@@ -52,8 +63,7 @@ def fingerprint(folder: Path, names: list[str]) -> str | None:
         digest.update(os.fsencode(f"{name}\0{state}\0"))
         with open(folder / name, "rb", buffering=0) as file:
             if name.endswith(".safetensors"):
-                length = int.from_bytes(file.read(8), "little")
-                digest.update(file.read(length if length <= min(size, _LONGEST_HEADER) else 0))
+                digest.update(safetensors_header(folder / name))
             last = max(size - _SAMPLE_BYTES, 0)
             for offset in sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)}):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))

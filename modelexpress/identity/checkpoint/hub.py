@@ -51,7 +51,7 @@ def is_untouched_snapshot(snapshot: Path, names: list[str]) -> bool:
 
 def snapshot_revision(snapshot: Path, names: list[str]) -> str | None:
     """For a snapshot that is given as a path, to which the engine will add nothing."""
-    if not (match := SNAPSHOT.fullmatch(str(snapshot))) or _lacks_a_shard(names):
+    if not (match := SNAPSHOT.fullmatch(str(snapshot))) or lacks_a_shard(names):
         return None
     if not is_untouched_snapshot(snapshot, names):
         return None
@@ -64,7 +64,7 @@ def local_dir_revision(folder: Path, names: list[str]) -> str | None:
     """For a download with `--local-dir`, if it still has the weight files of one commit and no others."""
     home = folder / _RECORDS
     paths = {path.relative_to(home).with_suffix("").as_posix(): path for path in home.rglob("*.metadata")}
-    if sorted(filter(decides_weights, paths)) != names or _lacks_a_shard(names):
+    if sorted(filter(decides_weights, paths)) != names or lacks_a_shard(names):
         return None
     records = {name: found for name in names if (found := _RECORD.fullmatch(paths[name].read_text(errors="replace")))}
     commits = {record["commit"] for record in records.values()}
@@ -81,7 +81,7 @@ def _with_names(commit: str, names: list[str]) -> str:
     return f"{commit}-{short_digest(json.dumps(names))}"
 
 
-def _lacks_a_shard(names: list[str]) -> bool:
+def lacks_a_shard(names: list[str]) -> bool:
     shards = Counter(match.groups() for name in names if (match := _SHARD.fullmatch(name)))
     return any(count < int(total) for (_, total, _), count in shards.items())
 
@@ -118,10 +118,10 @@ def _fit_their_etags(etags: Mapping[Path, str]) -> bool:
     if sum(file.stat().st_size for file in etags) > _WORTH_HASHING:
         return False
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
-        return all(pool.map(_fits_its_etag, etags, etags.values()))
+        return all(pool.map(fits_its_etag, etags, etags.values()))
 
 
-def _fits_its_etag(file: Path, etag: str) -> bool:
+def fits_its_etag(file: Path, etag: str) -> bool:
     """A large file's ETag is its SHA-256. That of a small one, such as an index, is its id in Git."""
     if len(etag) != 40:
         return remembered_sha256(file) == etag

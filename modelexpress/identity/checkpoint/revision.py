@@ -78,9 +78,11 @@ def _very_same_files(folder: Path, names: list[str], remedy: str) -> str:
     return revision
 
 
-def has_only_a_seal(location: str) -> bool:
-    folder = Path(location)
-    return (folder / SEAL_NAME).exists() and not any(map(holds_weights, list_files(folder)))
+def names_absent_weights(location: str) -> bool:
+    """A seal or a snapshot's commit says which weights are meant, even where their files are not."""
+    folder = Path(os.path.abspath(location))
+    names_them = (folder / SEAL_NAME).exists() or (hub.SNAPSHOT.fullmatch(str(folder)) and folder.is_dir())
+    return bool(names_them) and not any(map(holds_weights, list_files(folder)))
 
 
 def advice(revision: str) -> str:

@@ -6,7 +6,7 @@ from modelexpress.identity.family import family_of
 from modelexpress.load.family.members import Members
 from modelexpress.load.outcomes import Wanted
 from modelexpress.model.weights import Weights
-from modelexpress.parts.cover import Holder
+from modelexpress.parts.cover import Supplier
 from modelexpress.parts.division import Division
 from modelexpress.pieces.manifest import Manifest
 from modelexpress.pieces.xxh3 import DIGEST_BYTES
@@ -21,8 +21,8 @@ from modelexpress.wire import peer_pb2
 def share_arrivals(wanted: Wanted, experts: Weights, division: Division) -> Share:
     """`experts` holds only the tensors that move with an expert. Each slot is on offer once an expert has moved in."""
     worker, identity, family = wanted.worker, wanted.identity, family_of(wanted.identity)
-    holders = Members(worker, family).holders(lambda found: any(map(_is_elastic, found))) if family else []
-    if not family or not (sibling := next(filter(_is_elastic, holders), None)):
+    suppliers = Members(worker, family).suppliers(lambda found: any(map(_is_elastic, found))) if family else []
+    if not family or not (sibling := next(filter(_is_elastic, suppliers), None)):
         raise LoadError("no rank of its replica shares, so the digests of its experts are not known")
     listed = PeerClient(sibling.worker_id, sibling.endpoint, worker.trust).parts(outline=True, all_experts=True)
     known = list(listed.parts)
@@ -39,6 +39,6 @@ def share_arrivals(wanted: Wanted, experts: Weights, division: Division) -> Shar
     return worker.offer(shard, peer_pb2.Summary(origin="replica", bytes=experts.pieces.nbytes))
 
 
-def _is_elastic(holder: Holder) -> bool:
-    identity = p2p_pb2.SourceIdentity.FromString(holder.listed.identity)
+def _is_elastic(supplier: Supplier) -> bool:
+    identity = p2p_pb2.SourceIdentity.FromString(supplier.listed.identity)
     return "enable_elastic_ep" in identity.extra_parameters

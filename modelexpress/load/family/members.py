@@ -13,7 +13,7 @@ from modelexpress.errors import IdentityError, SourceError
 from modelexpress.identity.family import family_of
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.build.outline import Outline, unpack
-from modelexpress.parts.cover import Holder
+from modelexpress.parts.cover import Supplier
 from modelexpress.pull.find import living_first
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.registry import labels
@@ -42,9 +42,9 @@ class Members:
         )
         return list(self._worker.registry.call("ListSources", request).instances)
 
-    def holders(self, is_enough: Callable[[list[Holder]], bool]) -> list[Holder]:
+    def suppliers(self, is_enough: Callable[[list[Supplier]], bool]) -> list[Supplier]:
         """Asks one replica after another. A layout whose replica has answered in full has nothing more to offer."""
-        found: dict[str, Holder] = {}
+        found: dict[str, Supplier] = {}
         deadline = time.monotonic() + _GIVE_UP_SECONDS
         for limit in (_LISTED_AT_FIRST, None):
             listed, answered = self.listed(limit), set[str]()
@@ -75,37 +75,37 @@ class Members:
         by_size = [sorted(replicas.values(), key=len, reverse=True) for replicas in layouts.values()]
         return (replica for turn in zip_longest(*by_size) for replica in turn if replica)
 
-    def ask_again(self, holders: Sequence[Holder]) -> list[Holder]:
+    def ask_again(self, suppliers: Sequence[Supplier]) -> list[Supplier]:
         """Needs no registry."""
-        return self._ask_each([(holder.worker_id, holder.endpoint) for holder in holders])
+        return self._ask_each([(supplier.worker_id, supplier.endpoint) for supplier in suppliers])
 
-    def _ask_each(self, workers: list[tuple[str, str]]) -> list[Holder]:
+    def _ask_each(self, workers: list[tuple[str, str]]) -> list[Supplier]:
         answers = on_each(lambda worker: self._ask(*worker), [w for w in workers if w[0] not in self.failures])
         return list(filter(None, answers))
 
-    def _ask(self, worker_id: str, endpoint: str) -> Holder | None:
+    def _ask(self, worker_id: str, endpoint: str) -> Supplier | None:
         try:
             listed = PeerClient(worker_id, endpoint, self._worker.trust).parts()
             # The registry is only a directory: the source's own word decides.
             if family_of(from_wire(pb.SourceIdentity.FromString(listed.identity))) != self._family:
                 raise SourceError("it is of another family than its record says")
-            return Holder(worker_id, endpoint, listed)
+            return Supplier(worker_id, endpoint, listed)
         except (SourceError, DecodeError, IdentityError) as error:
             self.failures[worker_id] = str(error)
             return None
 
-    def outline(self, holders: Sequence[Holder]) -> Outline:
+    def outline(self, suppliers: Sequence[Supplier]) -> Outline:
         """A rank may have been given only its own experts, so all the different outlines are joined."""
         calls: defaultdict[int, dict[str, tuple[str, str, list[int]]]] = defaultdict(dict)
         fetched = set()
-        for holder in holders:
-            if holder.listed.outline_digest not in fetched:
+        for supplier in suppliers:
+            if supplier.listed.outline_digest not in fetched:
                 try:
-                    listed = PeerClient(holder.worker_id, holder.endpoint, self._worker.trust).parts(outline=True)
+                    listed = PeerClient(supplier.worker_id, supplier.endpoint, self._worker.trust).parts(outline=True)
                 except SourceError as error:
-                    self.failures[holder.worker_id] = str(error)
+                    self.failures[supplier.worker_id] = str(error)
                     continue
-                fetched.add(holder.listed.outline_digest)
+                fetched.add(supplier.listed.outline_digest)
                 for number, entries in enumerate(unpack(listed.outline)):
                     calls[number] |= {name: (name, dtype, shape) for name, dtype, shape in entries}
         return [list(entries.values()) for entries in calls.values()]

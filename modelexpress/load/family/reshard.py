@@ -18,7 +18,7 @@ from modelexpress.model.memory import host_buffer
 from modelexpress.model.weights import store_of
 from modelexpress.parts import boxes, slices
 from modelexpress.parts.boxes import Box
-from modelexpress.parts.cover import Holder
+from modelexpress.parts.cover import Supplier
 from modelexpress.parts.description import Description, forms_of
 from modelexpress.parts.history import View
 from modelexpress.parts.slices import HeldSlice
@@ -35,16 +35,16 @@ _WINDOW_BYTES = 512 << 20
 class _Held(NamedTuple):
     """A part of a source's."""
 
-    holder: Holder
+    supplier: Supplier
     number: int
 
     @property
     def signature(self) -> bytes:
-        return self.holder.signatures[self.number]
+        return self.supplier.signatures[self.number]
 
     def piece_starts(self) -> Ints:
         """Where each of its pieces begins in the part, and then where the last one ends."""
-        placement, first = self.holder.placement, self.holder.first
+        placement, first = self.supplier.placement, self.supplier.first
         fragments = placement.first[first[self.number] : first[self.number + 1] + 1]
         starts: Ints = running_total(placement.length[fragments[0] : fragments[-1]])[fragments - fragments[0]]
         return starts
@@ -59,16 +59,16 @@ class _Take(NamedTuple):
 
 
 class Plan:
-    def __init__(self, description: Description, names: Collection[str], holders: Sequence[Holder]) -> None:
+    def __init__(self, description: Description, names: Collection[str], suppliers: Sequence[Supplier]) -> None:
         """`names` are the checkpoint's tensors that need their real values."""
         self.forms = {name: form for name, form in forms_of(description.outline).items() if name in names}
         self.from_peers: defaultdict[str, list[_Take]] = defaultdict(list)
         self.from_storage = {
             name: slices.boxes_read(form, description.reads[name]) for name, form in self.forms.items()
         }
-        parts = {part.signature: part for h in holders for part in (_Held(h, n) for n in range(len(h.parts)))}
+        parts = {part.signature: part for h in suppliers for part in (_Held(h, n) for n in range(len(h.parts)))}
         for signature, part in parts.items():
-            for held in slices.unpack(part.holder.parts[part.number].slices) if signature else ():
+            for held in slices.unpack(part.supplier.parts[part.number].slices) if signature else ():
                 self._take(part, held)
         self.from_storage = {name: rest for name, rest in self.from_storage.items() if rest}
         self.storage_bytes = sum(
@@ -100,10 +100,10 @@ class Window:
         wanted = {(take.part.signature, piece) for take in takes for piece in take.pieces}
         lengths, is_staged = {}, {}
         for signature, piece in wanted:
-            holder, index = parts[signature]
-            fragments = fragments_of(holder.placement.first, holder.first[index : index + 1] + piece)
-            lengths[signature, piece] = holder.placement.length[fragments]
-            is_staged[signature] = bool(holder.placement.is_staged(holder.placement.span[fragments[:1]])[0])
+            supplier, index = parts[signature]
+            fragments = fragments_of(supplier.placement.first, supplier.first[index : index + 1] + piece)
+            lengths[signature, piece] = supplier.placement.length[fragments]
+            is_staged[signature] = bool(supplier.placement.is_staged(supplier.placement.span[fragments[:1]])[0])
         on_device = {signature: staged and device.type != "cpu" for signature, staged in is_staged.items()}
         self.pieces: list[Piece] = sorted(wanted, key=lambda piece: (on_device[piece[0]], piece))
         self._places: dict[Piece, tuple[bool, int]] = {}
@@ -121,23 +121,23 @@ class Window:
         named = {f"window {number} of slices": buffer for number, buffer in enumerate(self._buffers.values())}
         self.store: PieceStore = store_of(named, Segments(*np.array(rows, np.int64).T))
 
-    def sources(self, holders: Sequence[Holder]) -> Sources:
+    def sources(self, suppliers: Sequence[Supplier]) -> Sources:
         by_signature = defaultdict(list)
         for ours, (signature, piece) in enumerate(self.pieces):
             by_signature[signature].append((ours, piece))
         digests: dict[int, bytes] = {}
-        numbers: defaultdict[Holder, dict[int, int]] = defaultdict(dict)
-        for holder in holders:
-            for index, signature in enumerate(holder.signatures):
+        numbers: defaultdict[Supplier, dict[int, int]] = defaultdict(dict)
+        for supplier in suppliers:
+            for index, signature in enumerate(supplier.signatures):
                 for ours, piece in by_signature.get(signature, ()):
-                    digest = holder.digests[index][piece * DIGEST_BYTES : (piece + 1) * DIGEST_BYTES]
+                    digest = supplier.digests[index][piece * DIGEST_BYTES : (piece + 1) * DIGEST_BYTES]
                     if digest and digests.setdefault(ours, digest) == digest:
-                        numbers[holder][ours] = int(holder.first[index]) + piece
+                        numbers[supplier][ours] = int(supplier.first[index]) + piece
         if len(digests) < len(self.pieces):
             return None
         manifest = Manifest(self.store.layout.digest, b"".join(digests[ours] for ours in range(len(self.pieces))), {})
         return manifest, {
-            holder: holder.overlap(list(found), list(found.values())) for holder, found in numbers.items()
+            supplier: supplier.overlap(list(found), list(found.values())) for supplier, found in numbers.items()
         }
 
     def block(self, take: _Take) -> torch.Tensor:

@@ -24,7 +24,7 @@ from modelexpress.load.status import Status
 from modelexpress.load.target import Agreement, FamilyTarget, Target
 from modelexpress.model.build.outline import Outline
 from modelexpress.model.weights import Weights
-from modelexpress.parts.cover import Holder, cover
+from modelexpress.parts.cover import Supplier, cover
 from modelexpress.parts.description import Described, Description
 from modelexpress.parts.feed import Feed
 from modelexpress.pieces.manifest import Manifest, scalars_from_wire
@@ -64,7 +64,7 @@ class FromFamily:
             if not self._description:
                 outline = agree.on(self._fetch_outline)
                 agree.on(functools.partial(self._build, Feed(outline)))
-            agree.on(self._find_holders)
+            agree.on(self._find_suppliers)
             if not agree.any_rank(bool(self._lacking)):
                 if not self._weights:
                     agree.on(functools.partial(self._build, Feed(self._described.outline)))
@@ -91,7 +91,7 @@ class FromFamily:
         return self._description
 
     def _fetch_outline(self) -> Outline:
-        if outline := self._members.outline(self._supply.ask(lambda holders: True)):
+        if outline := self._members.outline(self._supply.ask(lambda suppliers: True)):
             return outline
         raise self._nobody_holds()
 
@@ -100,11 +100,11 @@ class FromFamily:
         if obstacle := next((part.obstacle for part in self._description.parts if part.obstacle), ""):
             raise LoadError(f"other layouts cannot supply this model, since {obstacle}", kind="layout")
 
-    def _find_holders(self) -> None:
+    def _find_suppliers(self) -> None:
         self._lacking = self._supply.lacking(self._to_pull(frozenset()))
-        if not (holders := self._supply.holders):
+        if not (suppliers := self._supply.suppliers):
             raise self._nobody_holds()
-        if not any(holder.listed.other_scalars == self._described.other_scalars for holder in holders):
+        if not any(supplier.listed.other_scalars == self._described.other_scalars for supplier in suppliers):
             raise LoadError("loading leaves other values outside the layers here than in other layouts", kind="layout")
 
     def _to_pull(self, real: frozenset[str]) -> dict[int, Described]:
@@ -113,7 +113,7 @@ class FromFamily:
         return {index: part for index, part in parts if not (part.is_own or (part.needs and part.needs <= real))}
 
     def _nobody_holds(self, more: str = "") -> NoSourceError:
-        if not self._lacking or not self._supply.holders:
+        if not self._lacking or not self._supply.suppliers:
             return self._supply.failure("no other layout could supply this replica")
         first = self._described.parts[self._lacking[0]]
         others = f" and {len(self._lacking) - 1} more part(s)" if self._lacking[1:] else ""
@@ -123,7 +123,7 @@ class FromFamily:
         needs = [self._described.parts[index].needs for index in self._lacking]
         # Even a rank that lacks nothing must not give placeholders to a collective whose result another rank keeps.
         names = self._described.exchanged.union(*needs, self._described.unplaced if needs else ())
-        return Plan(self._described, names, self._supply.holders)
+        return Plan(self._described, names, self._supply.suppliers)
 
     def _reshard(self) -> Pulled:
         agree = self._agree
@@ -174,8 +174,8 @@ class FromFamily:
         as_built = weights.digest_fragments(constants)
         chosen: dict[int, peer_pb2.Part] = {}
 
-        def sources(holders: Sequence[Holder]) -> Sources:
-            found = cover(wanted, pieces, holders)
+        def sources(suppliers: Sequence[Supplier]) -> Sources:
+            found = cover(wanted, pieces, suppliers)
             chosen.update(found.chosen)
             return (
                 (_manifest(weights, description, chosen, own), found.overlaps) if len(chosen) == len(wanted) else None

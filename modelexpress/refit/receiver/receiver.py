@@ -20,6 +20,7 @@ from modelexpress.refit.receiver.buffer import ReceiveBuffer
 from modelexpress.refit.receiver.deferred import Replay, Trace
 from modelexpress.refit.run.catalog import Catalog, Form
 from modelexpress.refit.run.run import Run, Version
+from modelexpress.serve import metrics
 from modelexpress.serve.worker import Worker
 from modelexpress.text import plain, size_text
 from modelexpress.threads import on_each
@@ -85,6 +86,7 @@ class Receiver:
         by_source = sum((received for received, _ in results), Counter[str]())
         shard_bytes, delta_bytes = sum(buffer.nbytes for buffer in self._buffers), sum(size for _, size in results)
         pulled = Pulled(shard_bytes, by_source, delta_bytes, time.monotonic() - started)
+        metrics.REFIT_SECONDS["pull"].observe(pulled.seconds)
         relayed = sum(size for source, size in by_source.items() if not source.startswith("trainer rank"))
         sizes = map(size_text, (shard_bytes, by_source.total(), delta_bytes, relayed))
         line = 'pulled: run=%s version=%s shard="%s" received="%s" as_deltas="%s" relayed="%s" seconds=%.2f'

@@ -20,6 +20,7 @@ from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.refit.trainer.store import TrainerStore
 from modelexpress.registry.convert import to_wire
+from modelexpress.serve import metrics
 from modelexpress.serve.share import new_name
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -104,7 +105,8 @@ class Trainer:
             except RefitError as error:
                 log.warning("replacing version %s, which may still have readers: %s", self.version, error)
         self.version = None
-        self._store.fill(name, weights, base, self._repeats[name])
+        with metrics.REFIT_SECONDS["publish"].time():
+            self._store.fill(name, weights, base, self._repeats[name])
         self.version = name
         for status in self._run.exchange_statuses(self._store.status) if self.world_size > 1 else ():
             self._history.note(status)

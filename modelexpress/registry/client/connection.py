@@ -4,6 +4,7 @@ import math
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import grpc
@@ -19,6 +20,7 @@ from modelexpress.registry.convert import to_wire
 from modelexpress.registry.rpc import explain, open_channel
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Address, Settings
 from modelexpress.wire.access_pb2_grpc import KeyServiceStub
+from modelexpress.wire.model_pb2_grpc import ModelServiceStub
 from modelexpress.wire.swarm_pb2 import AttendRequest
 from modelexpress.wire.swarm_pb2_grpc import SwarmServiceStub
 
@@ -64,6 +66,22 @@ class Connection:
     def call_keys(self, method: str, request: object, timeout: float | None = None) -> Any:
         """None from a registry that has no keys for workers."""
         return self._call(KeyServiceStub, method, request, timeout)
+
+    def call_models(self, method: str, request: object, timeout: float | None = None) -> Any:
+        """None from a registry that does not know the call."""
+        return self._call(ModelServiceStub, method, request, timeout)
+
+    def stream_models(self, method: str, request: object) -> Iterator[Any]:
+        """It has no deadline, since a download may take hours."""
+        call = getattr(ModelServiceStub(self._open()), method)(request, metadata=credentials(self._settings))
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            self._channel = None
+            kind = OutageError if error.code() in _OUTAGES else RegistryError
+            raise kind(f"the registry at {self.address} did not finish the call ({explain(error)})") from None
+        finally:
+            call.cancel()
 
     def attend(self, request: AttendRequest) -> "grpc.Future[Any]":
         """Opens the call that lasts for as long as both sides live."""

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import NoReturn
 
 import grpc
@@ -15,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from modelexpress import limits, p2p_pb2, p2p_pb2_grpc
 from modelexpress.access.hosts import require_may_listen
 from modelexpress.errors import RegistryError, StoreError
+from modelexpress.registry.models.service import ModelService
 from modelexpress.registry.rpc import add_port, server_options
 from modelexpress.registry.server import metrics
 from modelexpress.registry.server.gate import Gate
@@ -26,7 +28,7 @@ from modelexpress.registry.stores.memory_store import MemoryStore
 from modelexpress.settings import Address, Settings
 from modelexpress.swarm.recovery import Recovery
 from modelexpress.swarm.timing import heartbeat_delay, report_delay
-from modelexpress.wire import access_pb2_grpc, swarm_pb2, swarm_pb2_grpc
+from modelexpress.wire import access_pb2_grpc, model_pb2_grpc, swarm_pb2, swarm_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,8 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
     p2p_pb2_grpc.add_P2pServiceServicer_to_server(keeper.service, server)  # type: ignore[arg-type]
     swarm_pb2_grpc.add_SwarmServiceServicer_to_server(keeper.swarm, server)  # type: ignore[arg-type]
     access_pb2_grpc.add_KeyServiceServicer_to_server(KeyService(store, settings), server)  # type: ignore[arg-type]
+    models = ModelService(Path(settings.cache_directory).expanduser().absolute())
+    model_pb2_grpc.add_ModelServiceServicer_to_server(models, server)  # type: ignore[arg-type]
     health_pb2_grpc.add_HealthServicer_to_server(keeper.health, server)
     reflection.enable_server_reflection([_P2P, _SWARM, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -72,6 +76,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
         await keeper.health.enter_graceful_shutdown()
         keeper.swarm.stopping.set()
         await server.stop(_GRACE_SECONDS)
+        await models.downloads.close()
         await store.close()
 
 

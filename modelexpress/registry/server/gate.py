@@ -10,9 +10,15 @@ import grpc
 from modelexpress.access import tokens
 from modelexpress.access.accounts import ApiServer, claims
 from modelexpress.access.reviews import Reviews
-from modelexpress.errors import LimitError, ReviewError, StoreError
+from modelexpress.errors import FilesError, LimitError, ReviewError, StoreError
 from modelexpress.registry.server import metrics
 from modelexpress.settings import Settings
+
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    StoreError: grpc.StatusCode.UNAVAILABLE,
+    LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    FilesError: grpc.StatusCode.NOT_FOUND,
+}
 
 
 class Gate(grpc.aio.ServerInterceptor):
@@ -39,11 +45,22 @@ class Gate(grpc.aio.ServerInterceptor):
         if tokens.is_ours(token, self._settings):
             return handler
         # As a stream, so that a stranger's message is never read into memory.
-        answer = functools.partial(self._answer_if_accepted, path.rpartition("/")[2], handler, token)
-        return grpc.stream_unary_rpc_method_handler(answer, handler.request_deserializer, handler.response_serializer)
+        admit = functools.partial(self._request_if_accepted, path.rpartition("/")[2], token)
+        serializers = handler.request_deserializer, handler.response_serializer
 
-    async def _answer_if_accepted(
-        self, method: str, handler: Any, token: str, requests: AsyncIterator[object], context: Any
+        async def answer(requests: AsyncIterator[object], context: Any) -> object:
+            return await handler.unary_unary(await admit(requests, context), context)
+
+        async def stream(requests: AsyncIterator[object], context: Any) -> AsyncIterator[object]:
+            async for response in handler.unary_stream(await admit(requests, context), context):
+                yield response
+
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream, *serializers)
+        return grpc.stream_unary_rpc_method_handler(answer, *serializers)
+
+    async def _request_if_accepted(
+        self, method: str, token: str, requests: AsyncIterator[object], context: Any
     ) -> object:
         code, refusal = grpc.StatusCode.UNAUTHENTICATED, tokens.REFUSAL
         if self._reviews:
@@ -55,7 +72,7 @@ class Gate(grpc.aio.ServerInterceptor):
             refusal = "the token is a ServiceAccount's, and the registry has no MX_SERVICE_ACCOUNTS"
         if not refusal:
             async for request in requests:
-                return await handler.unary_unary(request, context)
+                return request
             code, refusal = grpc.StatusCode.INVALID_ARGUMENT, "the call has no request"
         metrics.CALLS.labels(method, code.name).inc()
         return await context.abort(code, refusal)
@@ -74,16 +91,30 @@ def _counted_review(api_server: ApiServer, token: str) -> str:
 def _answering(method: str, handler: Any) -> Any:
     succeeded, seconds = metrics.CALLS.labels(method, "OK"), metrics.SECONDS.labels(method)
 
+    async def refuse(error: Exception, context: Any) -> None:
+        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        metrics.CALLS.labels(method, code.name).inc()
+        await context.abort(code, str(error))
+
     async def answer(request: object, context: Any) -> object:
         started = time.monotonic()
         try:
             response = await handler.unary_unary(request, context)
-        except (StoreError, LimitError) as error:
-            code = grpc.StatusCode.UNAVAILABLE if isinstance(error, StoreError) else grpc.StatusCode.RESOURCE_EXHAUSTED
-            metrics.CALLS.labels(method, code.name).inc()
-            await context.abort(code, str(error))
+        except tuple(_CODES) as error:
+            await refuse(error, context)
         succeeded.inc()
         seconds.observe(time.monotonic() - started)
         return response
 
-    return grpc.unary_unary_rpc_method_handler(answer, handler.request_deserializer, handler.response_serializer)
+    async def stream(request: object, context: Any) -> AsyncIterator[object]:
+        try:
+            async for response in handler.unary_stream(request, context):
+                yield response
+        except tuple(_CODES) as error:
+            await refuse(error, context)
+        succeeded.inc()
+
+    serializers = handler.request_deserializer, handler.response_serializer
+    if handler.response_streaming:
+        return grpc.unary_stream_rpc_method_handler(stream, *serializers)
+    return grpc.unary_unary_rpc_method_handler(answer, *serializers)

@@ -64,7 +64,7 @@ class SwarmService:
             membership.expire(now)
             membership.update(member)
             response.complete = membership.count_complete(avoid, now)
-            for upstream in membership.assign(member.worker_id, avoid, now):
+            for upstream in membership.assign(member.worker_id, avoid, now, is_slow=request.is_slow):
                 response.upstreams.add(worker_id=upstream.worker_id, endpoint=upstream.endpoint)
                 member = replace(member, upstreams=member.upstreams | {upstream.worker_id})
         if request.heartbeat:

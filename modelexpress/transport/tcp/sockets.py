@@ -88,10 +88,14 @@ def receive(sock: socket.socket, size: int, stall: float) -> bytes:
 
 
 def _move(call: Callable[[list[memoryview]], int], buffers: list[memoryview], stall: float) -> None:
+    move_all(lambda part: _patiently(call, part, stall), buffers)
+
+
+def move_all(call: Callable[[list[memoryview]], int], buffers: list[memoryview]) -> None:
     """Repeats a scatter or gather call until all of `buffers` has moved. Consumes the list."""
     at = 0
     while at < len(buffers):
-        moved = _patiently(call, part := buffers[at : at + IOV_MAX], stall)
+        moved = call(part := buffers[at : at + IOV_MAX])
         if moved == sum(map(len, part)):
             at, moved = at + len(part), 0
         while moved and moved >= len(buffers[at]):

@@ -12,7 +12,7 @@ from modelexpress.engines.process import process
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.identity.derive import source_identity
 from modelexpress.engines.vllm.identity.facts import expert_layers
-from modelexpress.engines.vllm.load.storage import OUR_FORMATS, Storage, apply_model_uri
+from modelexpress.engines.vllm.load.storage import Storage, apply_model_uri
 from modelexpress.engines.vllm.plugin import configure_vllm_logging
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.errors import ModelExpressError
@@ -21,6 +21,7 @@ from modelexpress.load.outcomes import Wanted
 from modelexpress.model.weights import Weights
 from modelexpress.parts.division import Division
 from modelexpress.settings import StorageSettings
+from modelexpress.settings.fields import OUR_FORMATS
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from modelexpress.errors import IdentityError, SettingsError
 from modelexpress.identity.checkpoint.objects import is_object_uri
 from modelexpress.identity.checkpoint.revision import model_name
 from modelexpress.settings import StorageSettings
+from modelexpress.settings.fields import OUR_FORMATS
 
-OUR_FORMATS = ("modelexpress", "mx")
 _STREAMERS = ("runai_streamer", "runai_streamer_sharded")
 # Other loaders take their location from their own options, so the model's path says nothing about it.
 _READ_THE_MODEL_PATH = (

@@ -22,6 +22,7 @@ from modelexpress.errors import ModelExpressError, RefitError, SettingsError
 from modelexpress.load.target import Agreement
 from modelexpress.refit import names
 from modelexpress.refit.names import Publication
+from modelexpress.serve import metrics
 from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
             chosen = agree.on_text(lambda: self._pulled(name).revision)
             publication = agree.on(lambda: self._holding(chosen))
         except ModelExpressError as error:
+            metrics.REFITS["failed"].inc()
             process.check("a failed update", only_withdrawn=True)
             self._failures.is_unchanged = not self._failures.fault
             state = self._failures.fault or "the weights are unchanged"
@@ -99,14 +101,17 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         started, process.version = time.monotonic(), publication
         self._failures.refuse_to_serve(f"the install of {publication} failed")
         try:
-            agree.on(self._install)
+            with metrics.REFIT_SECONDS["install"].time():
+                agree.on(self._install)
         except ModelExpressError as error:
+            metrics.REFITS["failed"].inc()
             raise RefitError(
                 f"the install of {publication} failed, and this replica must not serve until an update succeeds: "
                 f"{error}",
                 kind=error.kind,
             ) from None
         self._failures.serve()
+        metrics.REFITS["installed"].inc()
         log.info(
             "installed: run=%s version=%s seconds=%.2f",
             publication.run,

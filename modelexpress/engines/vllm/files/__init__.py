@@ -1,0 +1,1 @@
+"""Gives vLLM a model's small files and its adapters from peers. It runs in the front end, before any worker."""
