@@ -30,6 +30,11 @@ registry:
   resources:
     requests: {cpu: "1", memory: 512Mi}
     limits: {memory: 2Gi}
+  downloads:
+    # A claim for the models that `modelexpress download` fetches. With several replicas it must be ReadWriteMany.
+    existingClaim: ""
+    # A Secret with a Hub token under the key `token`. Every worker can then get what that token may read.
+    hubTokenSecret: ""
   # More settings, such as MX_LOG_LEVEL: debug.
   env: {}
   # For other files, such as the authority of a store's certificate.
@@ -38,6 +43,30 @@ registry:
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+holder:
+  # The models to keep, as the engines name them. With none, there is no holder.
+  models: []
+  # With none, every node that fits the selector gets a holder. Otherwise each of these zones gets one.
+  zones: []
+  # A node's folder, on its local disk. Mount it at the same path in the engines, which then read it directly.
+  hostPath: /var/lib/modelexpress
+  # A zone's volume.
+  volume: {size: 2Ti, storageClassName: ""}
+  # Such as 1500Gi. By default, 80% of the free space.
+  maxBytes: ""
+  # Whether to keep the newest refit of each run too.
+  versions: false
+  # The kernel counts cached files against a memory limit, so a limit makes targets wait for the disk.
+  resources:
+    requests: {cpu: "2", memory: 512Mi}
+  env: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  # GPU nodes usually have this taint.
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   affinity: {}
   priorityClassName: ""
 
@@ -61,7 +90,7 @@ valkey:
   affinity: {}
   priorityClassName: ""
 
-# For the registry's pods and Valkey's. On OpenShift, set the three ids to null.
+# For all of the chart's pods. On OpenShift, set the three ids to null.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -122,9 +122,11 @@ def _expand(text, values):
 
 
 def pods(items):
-    """One for each Deployment, and one group for each LeaderWorkerSet. They can read the Secrets among `items`."""
+    """One for each workload, and one group for each LeaderWorkerSet. They can read the Secrets among `items`."""
     secrets = secrets_in(items)
-    templates = [item["spec"]["template"] for item in of_kind(items, "Deployment")]
+    templates = [
+        item["spec"]["template"] for item in items if item["kind"] in ("Deployment", "DaemonSet", "StatefulSet")
+    ]
     found = [Pod(template["metadata"]["labels"], template["spec"], secrets, {}) for template in templates]
     for item in of_kind(items, "LeaderWorkerSet"):
         group = item["spec"]["leaderWorkerTemplate"]

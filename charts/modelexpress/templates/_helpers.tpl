@@ -1,4 +1,4 @@
-{{/* These take a list of the root context and the component: registry, valkey or workers. */}}
+{{/* These take a list of the root context and the component: registry, valkey, holder or workers. */}}
 
 {{- define "modelexpress.name" -}}
 {{ printf "%s-%s" (first .).Release.Name (last .) | quote }}

@@ -30,3 +30,8 @@
     {{- fail (printf "Remove registry.env.%s. The chart sets that itself, from auth, tls and store." $name) }}
   {{- end }}
 {{- end }}
+{{- range $name, $value := (.Values.holder | default dict).env }}
+  {{- if regexMatch "^MX_(AUTH_TOKEN|AUTH_TOKEN_PATH|TLS_DIR|TLS_MUTUAL|METRICS_PORT|SERVER_ADDRESS|TOPOLOGY)$" $name }}
+    {{- fail (printf "Remove holder.env.%s. The chart sets that itself." $name) }}
+  {{- end }}
+{{- end }}

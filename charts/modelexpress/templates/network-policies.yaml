@@ -10,6 +10,13 @@
   podSelector:
     matchLabels:
       {{- include "modelexpress.selector" (list . "registry") | nindent 6 }}
+{{- if (.Values.holder | default dict).models }}
+- namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+  podSelector:
+    matchLabels:
+      {{- include "modelexpress.selector" (list . "holder") | nindent 6 }}
+{{- end }}
 {{- end }}
 
 {{- define "modelexpress.fromPrometheus" -}}
@@ -51,6 +58,24 @@ spec:
             matchLabels:
               {{- include "modelexpress.selector" (list . "registry") | nindent 14 }}
       ports: [{port: 6379}]
+{{- end }}
+{{- if (.Values.holder | default dict).models }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "modelexpress.metadata" (list . "holder") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "modelexpress.selector" (list . "holder") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        {{- include "modelexpress.fromFleet" . | nindent 8 }}
+    - from:
+        {{- include "modelexpress.fromPrometheus" . | nindent 8 }}
+      ports: [{port: 9402}]
 {{- end }}
 {{- range include "modelexpress.workerNamespaces" . | fromJsonArray }}
 ---

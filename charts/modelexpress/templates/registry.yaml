@@ -1,6 +1,7 @@
 {{- $self := list . "registry" }}
 {{- $registry := .Values.registry }}
 {{- $store := .Values.store }}
+{{- $downloads := $registry.downloads | default dict }}
 {{- $tls := .Values.tls.existingSecret }}
 apiVersion: apps/v1
 kind: Deployment
@@ -69,6 +70,15 @@ spec:
             - {name: MX_TLS_DIR, value: /run/secrets/modelexpress-tls}
             - {name: MX_TLS_MUTUAL, value: {{ quote .Values.tls.mutual }}}
             {{- end }}
+            {{- if $downloads.existingClaim }}
+            - {name: MX_CACHE_DIRECTORY, value: /models}
+            - {name: HF_HOME, value: /models/.home}
+            {{- end }}
+            {{- with $downloads.hubTokenSecret }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: token}
+            {{- end }}
             {{- range $name, $value := $registry.env }}
             - {name: {{ quote $name }}, value: {{ include "modelexpress.text" $value }}}
             {{- end }}
@@ -98,6 +108,9 @@ spec:
             {{- if $tls }}
             - {name: tls, mountPath: /run/secrets/modelexpress-tls, readOnly: true}
             {{- end }}
+            {{- if $downloads.existingClaim }}
+            - {name: downloads, mountPath: /models}
+            {{- end }}
             {{- range $registry.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -109,6 +122,10 @@ spec:
         {{- if $tls }}
         - name: tls
           secret: {secretName: {{ quote $tls }}}
+        {{- end }}
+        {{- with $downloads.existingClaim }}
+        - name: downloads
+          persistentVolumeClaim: {claimName: {{ quote . }}}
         {{- end }}
         {{- range $registry.volumes }}
         - {{ toJson . }}

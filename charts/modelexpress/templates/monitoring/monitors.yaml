@@ -32,4 +32,22 @@ spec:
       interval: 15s
       relabelings:
         - {action: replace, targetLabel: fleet, replacement: {{ include "modelexpress.fleet" . | quote }}}
+{{- if (.Values.holder | default dict).models }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "modelexpress.name" (list . "holder") }}
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ .Values.monitoring.labels | default dict | toJson }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "modelexpress.selector" (list . "holder") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: mx-metrics
+      interval: 15s
+      relabelings:
+        - {action: replace, targetLabel: fleet, replacement: {{ include "modelexpress.fleet" . | quote }}}
+{{- end }}
 {{- end }}

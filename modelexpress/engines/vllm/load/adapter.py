@@ -24,6 +24,7 @@ from modelexpress.engines.vllm.identity.facts import (
     experts_held,
     library_facts,
 )
+from modelexpress.engines.vllm.load import readers
 from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
 from modelexpress.engines.vllm.load.storage import Storage
 from modelexpress.engines.vllm.load.undo import BuildMarks
@@ -124,10 +125,12 @@ class VllmAdapter(Ranks):
                     following.enter_context(self._parts.following(model))
                 load_weights(model, model_config)
 
-        if to_share or takes_refits(self._config, self._model_config):
-            self._load_to_share(loader, note_then_load)
-        else:
-            self._model = self._load_with(loader)
+        reader = readers.fastest(self._config, is_draft=is_draft(self._config, self._model_config))
+        with readers.using(reader if self._storage.format == "auto" else ""):
+            if to_share or takes_refits(self._config, self._model_config):
+                self._load_to_share(loader, note_then_load)
+            else:
+                self._model = self._load_with(loader)
         self._leftovers.require_gone()
 
     def _load_to_share(self, loader: Any, load_weights: Callable[[nn.Module, Any], None]) -> None:
