@@ -103,11 +103,8 @@ class HostMemory:
         """Host writes are complete when their call returns."""
 
     def prepare_to_fill(self) -> None:
-        """Filling untouched memory takes a fault for each page, which costs more than the copy unless they are huge."""
-        madvise = ctypes.CDLL(None).madvise
         for address, size in self.allocations():
-            if size >= 2 * LARGE_PAGE:
-                madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            ask_for_huge_pages(address, size)
 
     def free_scratch(self) -> None:
         """A digest on the host needs none."""
@@ -145,6 +142,13 @@ class HostMemory:
     def _buffers(self, run: slice) -> list[memoryview]:
         window = self._window
         return [window[a:b] for a, b in zip(self._from[run].tolist(), self._to[run].tolist(), strict=True)]
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Filling untouched memory takes a fault for each page, which costs more than the copy unless they are huge."""
+    if size >= 2 * LARGE_PAGE:
+        start = address & -mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
 
 
 def merge(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:

@@ -9,6 +9,7 @@ from torch import nn
 import modelexpress as mx
 from modelexpress.errors import SourceError, WeightsError
 from modelexpress.model.build.record import PlaceholderBuild, StorageBuild
+from modelexpress.model.build.repeat import RepeatedRandoms
 from modelexpress.model.contents import Scope
 from modelexpress.model.discover import discover
 from tests.model import planted
@@ -174,3 +175,13 @@ def test_a_model_of_90000_layers_shares(registry, new_peer):
     new_peer(transport="tcp").share(IDENTITY, 0, source)
     report = new_peer(transport="tcp").load(IDENTITY, 0, target)
     assert isinstance(report, mx.LoadReport) and torch.equal(*(torch.cat([*m.parameters()]) for m in (source, target)))
+
+
+@pytest.mark.parametrize("shape", [(7,), (3, 65_537), (8, 128, 257)])
+def test_repeated_placeholders_fill_a_tensor_alike_for_one_seed_and_its_experts_differ(shape):
+    with RepeatedRandoms():
+        first, second = (
+            torch.full(shape, torch.nan).uniform_(1, 2, generator=torch.Generator().manual_seed(1)) for _ in range(2)
+        )
+    assert torch.equal(first, second) and first.min() >= 1 and first.max() <= 2
+    assert shape[-1] == 65_537 or not torch.equal(first[0], first[1])

@@ -28,6 +28,7 @@ from modelexpress.load.status import StartLimit
 from modelexpress.load.vote import Ballot, gather, vote
 from modelexpress.model.backup import Backup
 from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
+from modelexpress.model.build.repeat import RepeatedRandoms
 from modelexpress.model.contents import ModelContents
 from modelexpress.model.weights import Weights
 from modelexpress.parts.description import Description
@@ -106,7 +107,8 @@ class SglangAdapter:
         self._build = build = PlaceholderBuild(self.model, SCOPE, hints)
         with set_default_torch_dtype(self._model_config.dtype), build.trace:
             if not build.load_outline(self._device):
-                initialize_dummy_weights(self.model)
+                with RepeatedRandoms():  # type: ignore[no-untyped-call]
+                    initialize_dummy_weights(self.model)
                 post_load_weights(self.model)
             DefaultModelLoader.postprocess_weights(self.model, self._device)
         return self._discover_placeholders(build)

@@ -34,6 +34,7 @@ from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
 from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
+from modelexpress.model.build.repeat import RepeatedRandoms
 from modelexpress.model.discover import FirstLoad, rediscover
 from modelexpress.model.weights import Weights
 from modelexpress.parts.description import Description
@@ -75,7 +76,8 @@ class VllmAdapter(Ranks):
             self._build = build = PlaceholderBuild(model, SCOPE, hints)
             tracing.enter_context(build.trace)
             if not build.load_outline(self._device):
-                self._dummy_loader().load_weights(model, self._model_config)
+                with RepeatedRandoms():  # type: ignore[no-untyped-call]
+                    self._dummy_loader().load_weights(model, self._model_config)
             if hints.get("head") == "own":
                 _keep_head_apart(model, self._model_config)
 
