@@ -22,10 +22,10 @@ PEER_LOADS := tests/engines/vllm/load/test_generation.py
 
 # Many of these wait on other processes, so a few run at once.
 test-quick: setup .build/upstream/.ready .build/tools/.ready
-	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE) -m "not slow"
+	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE) -m "not slow and not sweep"
 
 test: setup .build/upstream/.ready .build/tools/.ready
-	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE)
+	.venv/bin/pytest -n 4 --dist worksteal $(NO_ENGINE) -m "not sweep"
 	.venv/bin/pytest $(PEER_LOADS)
 
 # The rest of vLLM's tests, and then those that do not generate on vLLM's own newest wheel.
@@ -38,7 +38,7 @@ test-sglang: .build/sglang/.ready
 
 # SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
 test-all: test test-vllm test-sglang .build/ray/.ready
-	.venv/bin/pytest tests/engines/vllm -m sweep
+	.venv/bin/pytest -m sweep
 	.build/sglang/bin/pytest tests/engines/sglang -m sweep
 	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
 		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"

@@ -76,6 +76,7 @@ async def serving(address: Address, store: Store, settings: Settings) -> AsyncIt
         await keeper.health.enter_graceful_shutdown()
         keeper.swarm.stopping.set()
         await server.stop(_GRACE_SECONDS)
+        await keeper.swarm.close()
         await models.downloads.close()
         await store.close()
 

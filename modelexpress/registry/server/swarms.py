@@ -97,6 +97,11 @@ class SwarmService:
             raise
         return pb.AttendResponse()
 
+    async def close(self) -> None:
+        for task in self._departures:
+            task.cancel()
+        await asyncio.gather(*self._departures, return_exceptions=True)
+
     async def unlist_unless_it_returns(self, request: pb.AttendRequest) -> None:
         """If the store is down now, the record expires later for lack of heartbeats."""
         await asyncio.sleep(_RETURN_SECONDS)

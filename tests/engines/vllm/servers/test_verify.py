@@ -40,7 +40,7 @@ DP2_EP, TP2_EP = "-dp 2 -ep", "-tp 2 -ep"
     [
         ("moe", DP2_EP, ""),
         ("moe", "", DP2_EP),
-        ("moe", "-pp 2", DP2_EP),
+        ("moe", "-pp 2 --no-async-scheduling", DP2_EP),
         ("moe", TP2_EP, DP2_EP),
         ("dense", "", "-tp 2"),
         ("dense", "-tp 2", ""),
