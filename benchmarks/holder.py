@@ -54,7 +54,7 @@ class Timed(Rank):
 
 
 def _warm(files):
-    """A virtual machine may have given its free memory and its page cache back, and takes seconds for each GB of them."""
+    """A virtual machine may have given back its free memory and page cache, and then takes seconds for each GB."""
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
     with mmap.mmap(-1, _WARM_BYTES, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -55,7 +55,7 @@ holder:
   hostPath: /var/lib/modelexpress
   # A zone's volume.
   volume: {size: 2Ti, storageClassName: ""}
-  # Such as 1500Gi. By default, 80% of the free space.
+  # Such as 1500Gi. By default, all that leaves 20% of the disk free.
   maxBytes: ""
   # Whether to keep the newest refit of each run too.
   versions: false

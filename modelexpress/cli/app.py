@@ -66,7 +66,7 @@ def hold(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="As the engines were given them.")],
     folder: Annotated[Path, typer.Option("--dir", help="A folder on a local disk or tmpfs.")],
     max_bytes: Annotated[
-        str, typer.Option(metavar="SIZE", help="Such as 1.5TB or 750Gi.", show_default="80% of the free space")
+        str, typer.Option(metavar="SIZE", help="Such as 1.5TB or 750Gi.", show_default="leaves 20% of the disk free")
     ] = "",
     versions: Annotated[bool, typer.Option("--versions", help="Also keep the newest refit of each run.")] = False,
 ) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import signal
 import threading
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ def run(folder: Path, models: Sequence[str], max_bytes: str, keeps_versions: boo
     logging.getLogger().setLevel(settings.log_level)
     if not settings.server_address:
         settings = settings.model_copy(update={"server_address": f"localhost:{DEFAULT_REGISTRY_PORT}"})
+    # Each copy keeps a file open, and the usual soft limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *details: stop.set())

@@ -33,8 +33,8 @@ def locate(model: str, revision: str | None, weights_cache: str | None = None, *
     if done.returncode:
         cause = plain(done.stderr.strip().rpartition("\n")[2])
         log.warning("the Hub cannot be reached, and peers did not supply the small files of %s: %s", model, cause)
-    else:
-        log.info("%s", plain(done.stdout.strip()))
+        return model  # The Hub may be back in time for a storage load, which a snapshot's path would rule out.
+    log.info("%s", plain(done.stdout.strip()))
     snapshot = _cached(model, revision)
     return str(snapshot) if snapshot and snapshot.is_dir() else model
 

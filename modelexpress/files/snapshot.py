@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
+from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
@@ -44,6 +45,15 @@ class Snapshot:
         """The file appears whole or not at all. It is checked against the Hub's `etag`, if that is known."""
         if not is_inside(name):
             raise FilesError(f"the path {name[:200]!r} does not stay inside its model")
+        # Writing a blob again would change its times, by which earlier snapshots are known to be untouched.
+        blob = self._blobs / etag
+        if not (etag.isalnum() and blob.is_file() and blob.stat().st_size == size):
+            blob = self._write_blob(name, chunks, size, etag)
+        (link := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft := self._blobs / f"{secrets.token_hex(8)}.incomplete").symlink_to(os.path.relpath(blob, link.parent))
+        draft.replace(link)
+
+    def _write_blob(self, name: str, chunks: Iterable[bytes | memoryview], size: int, etag: str) -> Path:
         digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False) if len(etag) == 40 else hashlib.sha256()
         self._blobs.mkdir(parents=True, exist_ok=True)
         draft = self._blobs / f"{secrets.token_hex(8)}.incomplete"
@@ -54,10 +64,7 @@ class Snapshot:
                     digest.update(chunk)
             if draft.stat().st_size != size or etag not in ("", digest.hexdigest()):
                 raise FilesError(f"{name} is not the file that the Hub lists")
-            blob = draft.replace(self._blobs / digest.hexdigest())
-            (link := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            draft.symlink_to(os.path.relpath(blob, link.parent))
-            draft.replace(link)
+            return draft.replace(self._blobs / digest.hexdigest())
         finally:
             draft.unlink(missing_ok=True)
 

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from modelexpress import p2p_pb2
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # Without --max-bytes. Kubernetes evicts pods from a node whose disk has less than 15% free.
-_SHARE_OF_THE_DISK = 0.8
+_SHARE_LEFT_FREE = 0.2
+# Each has a record in the registry, and a training job may name a new one at every step.
+_UNLOADED_ADAPTERS = 256
 _COPY_NAME = re.compile(rf"[0-9a-f]{{16}}-[0-9]+-[0-9a-f]{{32}}-[0-9a-f]{{16}}({re.escape(PARTIAL)})?")
 
 
@@ -50,14 +53,24 @@ class Folder:
 
     def limit(self) -> int:
         self.path.mkdir(parents=True, exist_ok=True)
-        available = shutil.disk_usage(self.path).free + self.nbytes
+        available = (disk := shutil.disk_usage(self.path)).free + self.nbytes
         if self._max_bytes is None:
-            return int(available * _SHARE_OF_THE_DISK)
+            return max(available - int(disk.total * _SHARE_LEFT_FREE), 0)
         return min(self._max_bytes, available)
 
     def over_the_limit(self) -> list[Copy]:
-        """After a restart with a lower --max-bytes."""
-        return _oldest(self.copies, self.nbytes - self._max_bytes, self.copies) if self._max_bytes else []
+        """After a restart with a lower --max-bytes, or as others fill the disk."""
+        return _oldest(self.copies, self.nbytes - self.limit(), self.copies)
+
+    def surplus_adapters(self, loaded: Collection[str]) -> list[Copy]:
+        """`loaded` has the ids that some replica serves."""
+        adapters = [copy for copy in self.copies if copy.identity.mx_source_type == p2p_pb2.MX_SOURCE_TYPE_LORA]
+        unloaded = [copy for copy in adapters if copy.key.source_id not in loaded]
+        return sorted(unloaded, key=lambda copy: copy.used)[:-_UNLOADED_ADAPTERS]
+
+    def has_every_rank_of(self, copy: Copy) -> bool:
+        held = {other.key.rank for other in self.copies if other.key[0] == copy.key.source_id and other.is_whole}
+        return held >= set(expected_ranks(copy.identity))
 
     def in_the_way_of(self, new: Copy) -> list[Copy]:
         """What must go so that all ranks of `new` fit. Raises if that would take anything used since `new` was.

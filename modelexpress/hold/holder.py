@@ -1,5 +1,6 @@
 """The holder's main loop: look at the registry, pull what is lacking, and keep the rest on offer."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -11,7 +12,7 @@ from modelexpress.errors import DiskError, ModelExpressError, RegistryError, Sou
 from modelexpress.hold.copy import Copy, Key
 from modelexpress.hold.folder import Folder
 from modelexpress.hold.offers import Offers
-from modelexpress.hold.wants import Starts, Want, is_replica, wants
+from modelexpress.hold.wants import Starts, Want, file_count, fullest, is_replica, wants
 from modelexpress.pull.find import living_first
 from modelexpress.pull.loop import Pull
 from modelexpress.pull.peer_client import PeerClient
@@ -44,10 +45,11 @@ class Holder:
         self._said: set[str] = set()
 
     def run(self, stop: threading.Event) -> None:
-        for copy in self._folder.over_the_limit():
-            self._evict(copy)
         look_at = 0.0
         while not stop.is_set():
+            with contextlib.suppress(OSError):  # The next look reports a folder that cannot be reached.
+                for copy in self._folder.over_the_limit():
+                    self._evict(copy)
             problems = self._offers.refresh()
             if time.monotonic() >= look_at:
                 try:
@@ -70,8 +72,13 @@ class Holder:
         started, now = self._starts.note(listed, time.time()), time.monotonic()
         for copy in self._folder.copies:
             copy.use(self._starts.last.get(copy.key.source_id, 0))
-        held = [(copy.key, copy.manifest.id) for copy in self._folder.copies if copy.is_whole]
-        lacking = [want for want in wants(listed, held) if want.key.source_id not in self._unwanted]
+        for copy in self._folder.surplus_adapters(self._starts.last):
+            self._evict(copy)
+        whole = [copy for copy in self._folder.copies if copy.is_whole]
+        best = fullest(listed, {copy.key: file_count(copy.record.notes) for copy in whole})
+        lacking = wants(best, [(copy.key, copy.manifest.id) for copy in whole])
+        lacking = [want for want in lacking if want.key.source_id not in self._unwanted]
+        self._offers.look_again({want.key for want in lacking})
         self._wanted_since = {want.key: self._wanted_since.get(want.key, now) for want in lacking}
         self._retries = {k: v for k, v in self._retries.items() if k in self._wanted_since and k[0] not in started}
         metrics.HELD_LACKING.set(len(lacking))
@@ -117,9 +124,8 @@ class Holder:
         self._offers.publish(copy, self._fill(copy, clients))
         copy.used = 0  # Writing has changed the folder's time.
         copy.use(used or 1)
-        for other in self._folder.copies:
-            if other is not copy and _supersedes(copy, other):
-                self._offers.delete(other)
+        for other in [other for other in self._folder.copies if other is not copy and self._supersedes(copy, other)]:
+            self._offers.delete(other)
         metrics.HELD["stored"].inc()
         metrics.HELD_LACKING.dec()
         size, seconds = size_text(copy.nbytes), time.monotonic() - started
@@ -178,13 +184,13 @@ class Holder:
                 log.warning("%s", plain(problem))
         self._said = set(problems)
 
-
-def _supersedes(new: Copy, old: Copy) -> bool:
-    """Of a run, only the newest version is kept."""
-    ours, theirs = Publication.of(new.identity.revision), Publication.of(old.identity.revision)
-    if ours and theirs and (ours.run, new.identity.model_name) == (theirs.run, old.identity.model_name):
-        return theirs.published_ms < ours.published_ms or new.key.covers(old.key)
-    return new.key.covers(old.key)
+    def _supersedes(self, new: Copy, old: Copy) -> bool:
+        """Of a run, only the newest whole version is kept, and one that is arriving."""
+        ours, theirs = Publication.of(new.identity.revision), Publication.of(old.identity.revision)
+        is_same_run = ours and theirs and (ours.run, new.identity.model_name) == (theirs.run, old.identity.model_name)
+        if ours and theirs and is_same_run and theirs.published_ms < ours.published_ms:
+            return self._folder.has_every_rank_of(new) or not self._folder.has_every_rank_of(old)
+        return new.key.covers(old.key) and file_count(new.record.notes) >= file_count(old.record.notes)
 
 
 def _delay(listed: Sequence[pb.SourceInstanceRef]) -> float:

@@ -1,7 +1,9 @@
 """Keeps a holder's whole copies on offer for as long as they are intact."""
 
+import contextlib
 import functools
 import logging
+import math
 import queue
 import threading
 import time
@@ -9,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from modelexpress.caches.trust import is_code, require_guard
 from modelexpress.errors import DiskError, ModelExpressError
-from modelexpress.hold.copy import Copy
+from modelexpress.hold.copy import Copy, Key
 from modelexpress.hold.folder import Folder
 from modelexpress.registry import labels
 from modelexpress.serve import metrics
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # A disk can lose bits without any write.
 _CHECK_ALL_SECONDS = 24 * 3600
+_LONGEST_DELAY = 3600
 
 
 class Offers:
@@ -36,6 +39,7 @@ class Offers:
         self._unchecked: queue.SimpleQueue[Copy] = queue.SimpleQueue()
         self._waiting: set[Copy] = set()  # Those in that queue.
         self._all_checked_at = time.monotonic()
+        self._looks: dict[Copy, tuple[float, float]] = {}  # When to look again, and the delay after that.
         threading.Thread(target=self._keep_checking, name="mx-check", daemon=True).start()
 
     def shard(self, copy: Copy) -> Shard:
@@ -76,6 +80,19 @@ class Offers:
                 self._waiting.add(copy)
                 self._unchecked.put(copy)
         return problems
+
+    def look_again(self, pullable: Collection[Key]) -> None:
+        """A copy may have been set aside for an error that has passed, with nobody left to pull it from."""
+        partial = [copy for copy in self._folder.copies if not copy.is_whole and copy.key not in pullable]
+        self._looks = {copy: self._looks.get(copy, (0, 1)) for copy in partial}
+        for copy, (due, delay) in self._looks.items():
+            if time.monotonic() >= due:
+                with contextlib.suppress(DiskError, OSError), contextlib.closing(copy):
+                    if len(copy.open_to_fill(lambda cause: None)) == copy.manifest.count:
+                        copy.make_whole()
+                        log.info("%s is intact after all", plain(str(copy)))
+                    delay = math.inf  # Every piece could be read, so another look would find the same.
+                self._looks[copy] = time.monotonic() + delay, min(2 * delay, _LONGEST_DELAY)
 
     def _offer(self, copy: Copy) -> None:
         if is_code(copy.identity):

@@ -1,7 +1,7 @@
 """Decides from the registry's listing what a holder lacks. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from modelexpress.hold.copy import Key
@@ -40,6 +40,20 @@ def wants(listed: Iterable[SourceInstanceRef], held: Collection[tuple[Key, str]]
             manifest = max(sorted(manifests), key=lambda manifest: _weight(manifests[manifest]))
             found.append(Want(key, manifest, manifests[manifest]))
     return found
+
+
+def file_count(notes: Mapping[str, str]) -> int:
+    """Zero for anything but a model's small files."""
+    text = notes.get(labels.FILES, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def fullest(listed: Sequence[SourceInstanceRef], held: Mapping[Key, int]) -> list[SourceInstanceRef]:
+    """A replica that has read no weight files lacks their headers, so its small files must not replace another's."""
+    keys, most = [Key.of(ref.mx_source_id, ref.worker_rank, ref.topology) for ref in listed], dict(held)
+    for key, ref in zip(keys, listed, strict=True):
+        most[key] = max(most.get(key, 0), file_count(ref.topology))
+    return [ref for key, ref in zip(keys, listed, strict=True) if file_count(ref.topology) == most[key]]
 
 
 def _weight(refs: Sequence[SourceInstanceRef]) -> tuple[int, int]:

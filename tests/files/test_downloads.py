@@ -156,3 +156,15 @@ def test_only_listed_files_are_served_and_only_with_the_token(hub, start_registr
             request = pb.ModelFilesRequest(model_name=REPO, file_selector=pb.ModelFileSelector(paths=[path]))
             with pytest.raises(RegistryError, match="NOT_FOUND"):
                 list(connection.stream_models("StreamModelFiles", request))
+
+
+@pytest.mark.slow
+def test_a_new_commit_leaves_the_weights_of_the_last_untouched(hub, registry, tmp_path):
+    download(tmp_path / "cache")
+    before = (snapshot(tmp_path / "cache") / "model.safetensors").stat().st_ctime_ns
+    hub.commit = "cd" * 20
+    (hub.folder / "README.md").write_text("more words")
+    new = snapshot(tmp_path / "cache").with_name(hub.commit)
+    assert download(tmp_path / "cache").stdout == f"{new}\n"
+    assert contents(new) == FILES | {"README.md": "more words"}
+    assert (new / "model.safetensors").stat().st_ctime_ns == before

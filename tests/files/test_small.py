@@ -96,6 +96,8 @@ def test_only_the_name_is_needed_even_when_only_a_holder_is_left(source, cache, 
 @pytest.mark.parametrize("status, asks_peers", [(200, False), (401, False), (404, False), (429, True), (503, True)])
 def test_peers_are_asked_only_if_the_hub_gives_no_answer(status, asks_peers, cache, tmp_path, monkeypatch):
     plant(tmp_path / "hub", DATA)
+    (cached := Snapshot(REPO, COMMIT)).add("config.json", [b"{}"], 2)
+    cached.point("main")
     asked = []
     failed = subprocess.CompletedProcess([], 1, "", "no source")
     monkeypatch.setattr("subprocess.run", lambda command, **options: asked.append(command) or failed)

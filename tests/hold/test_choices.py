@@ -1,7 +1,7 @@
 """What a holder wants, and whom the registry assigns where there are holders."""
 
 from modelexpress.hold.copy import Key
-from modelexpress.hold.wants import wants
+from modelexpress.hold.wants import fullest, wants
 from modelexpress.p2p_pb2 import SourceInstanceRef
 from modelexpress.registry import labels
 from modelexpress.swarm.members import HOLDER, Member, SwarmMembers
@@ -31,6 +31,13 @@ def test_only_replicas_make_a_holder_replace_its_copy():
 def test_an_archive_is_wanted_for_each_set_of_slots_that_no_other_covers():
     listed = [ref("a", slots="0_0"), ref("b", slots="2_0 3_0")]
     assert wanted(listed, ("0_0 1_0", "c")) == [("2_0 3_0", "b")]
+
+
+def test_small_files_are_never_replaced_by_fewer():
+    few, many = ref("few"), ref("many")
+    few.topology[labels.FILES], many.topology[labels.FILES] = "3", "4"
+    assert fullest([few, few, many, weights := ref("w", "M")], {}) == [many, weights]
+    assert fullest([few], {Key("id", 0, "L"): 4}) == []
 
 
 def swarm(**hosts):

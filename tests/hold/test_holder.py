@@ -15,6 +15,7 @@ import torch
 
 import modelexpress as mx
 from modelexpress.errors import LoadError, SettingsError, SourceError
+from modelexpress.hold.folder import Folder
 from modelexpress.refit.names import Publication
 from modelexpress.settings import values
 from modelexpress.transport.file import MAGIC, _open
@@ -251,3 +252,43 @@ def test_a_size_that_is_unclear_is_refused(text):
 def test_it_imports_no_torch():
     check = "import sys, modelexpress.cli.hold; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_by_default_a_fifth_of_the_disk_stays_free_whoever_fills_it(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/data/holder-v1", tmp_path / "folder")
+    folder, usage = Folder(tmp_path / "folder", None), shutil.disk_usage(tmp_path)._replace(total=10**12)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=5 * 10**11))
+    assert (folder.limit(), folder.over_the_limit()) == (3 * 10**11 + folder.nbytes, [])
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**11))
+    assert len(folder.over_the_limit()) == len(folder.copies) > 0
+    folder.close()
+
+
+@pytest.mark.slow
+def test_a_copy_that_could_not_be_read_for_a_while_comes_back_without_a_source(share, start_holder):
+    source, holder = share(), start_holder()
+    wait_until(held)
+    source.close()
+    (copy,), pid = holder.copies(), holder.process.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    os.utime(copy / "pieces")
+    wait_until(lambda: "is damaged" in holder.log)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    wait_until(lambda: "intact after all" in holder.log and held())
+    assert load().origin == "peer"
+
+
+def test_a_whole_version_stays_until_the_next_is_whole(share, start_holder):
+    first, second, third = (
+        revision(Publication("run", str(step), step, "ab").revision, tensor_parallel_size=2) for step in (1, 2, 3)
+    )
+    start_holder("org/model", "--versions")
+    for identity, ranks, expected in [
+        (first, (0, 1), [(first, 0), (first, 1)]),
+        (second, (0,), [(first, 0), (first, 1), (second, 0)]),
+        (third, (0, 1), [(third, 0), (third, 1)]),
+    ]:
+        source = share(1, identity, ranks)
+        wait_until(lambda expected=expected: held() == sorted((each.mx_source_id, rank) for each, rank in expected))
+        source.close()

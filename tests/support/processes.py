@@ -175,7 +175,8 @@ class HolderProcess:
         self.folder, self._log = folder, folder.with_name(f"{folder.name}.log")
         self._log.write_text("")
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        arguments = ["hold", "--dir", str(folder), *map(str, arguments)]
+        # The default limit would depend on how full this disk is. A later --max-bytes wins.
+        arguments = ["hold", "--dir", str(folder), "--max-bytes", "1TB", *map(str, arguments)]
         details = command, arguments, {**os.environ, **(env or {})}, None, theirs, self._log, prepare
         self.process = CONTEXT.Process(target=_run_command, args=details)
         self.process.start()

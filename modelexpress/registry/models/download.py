@@ -118,8 +118,9 @@ def _delete_leftovers(model: CachedModel) -> None:
 
 
 def _progress(model: CachedModel, commit: str, files: list[pb.ModelFileInfo]) -> int:
-    """Read from the disk, so that it also shows the work of another replica."""
-    nbytes = sum(file.size for file in files if model.has(commit, file))
+    """Read from the disk, so that it also shows the work of another replica, and the blobs of earlier commits."""
+    blobs = model.path / "blobs"
+    nbytes = sum(file.size for file in files if model.has(commit, file) or (blobs / file.etag).is_file())
     for path in model.path.glob("blobs/*.incomplete"):
         with contextlib.suppress(OSError):
             nbytes += min(512 * (status := path.stat()).st_blocks, status.st_size)

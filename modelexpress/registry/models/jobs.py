@@ -10,6 +10,7 @@ from pathlib import Path
 from google.protobuf.json_format import Parse
 
 from modelexpress import limits
+from modelexpress.registry.models.cache import CachedModel
 from modelexpress.text import plain
 from modelexpress.wire import model_pb2 as pb
 
@@ -34,7 +35,8 @@ class Downloads:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._jobs: dict[tuple[str, ...], _Job] = {}
-        self._running = asyncio.Semaphore(_RUNNING)
+        # Requests that need little or nothing must not wait for hours behind those that need 600 GB.
+        self._large, self._small = asyncio.Semaphore(_RUNNING), asyncio.Semaphore(_RUNNING)
 
     async def follow(self, name: str, revision: str, ignore_weights: bool) -> AsyncIterator[pb.ModelStatusUpdate]:
         """The download goes on if its callers leave."""
@@ -54,7 +56,7 @@ class Downloads:
             status=pb.ERROR, message="the download keeps dying. Give the registry more memory"
         )
         try:
-            async with self._running:
+            async with self._large if await asyncio.to_thread(self._is_large, *key) else self._small:
                 for _ in range(_TRIES):
                     if ended := await self._run_child(key, job):
                         outcome = ended
@@ -65,10 +67,15 @@ class Downloads:
         if outcome.status == pb.ERROR:
             log.warning("%s", plain(outcome.message))
 
+    def _is_large(self, name: str, revision: str, which: str) -> bool:
+        known = (model := CachedModel(self._root, name)).listing(revision)
+        return which == "all" and not (known and all(model.has(known.commit, file) for file in known.files))
+
     async def _run_child(self, key: tuple[str, ...], job: _Job) -> pb.ModelStatusUpdate | None:
         """Returns None if it was killed."""
         # The client's chunk cache and logs would go to the home folder, which may be read-only.
         env = {"HF_XET_CACHE": str(self._root / ".xet"), **os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        env["HF_HUB_DISABLE_SHARED_BLOBS"] = "1"  # Or a model's bytes would outlast its folder.
         command, pipe = [sys.executable, "-m", "modelexpress.registry.models.download"], asyncio.subprocess.PIPE
         child = await asyncio.create_subprocess_exec(*command, self._root, *key, stdin=pipe, stdout=pipe, env=env)
         try:

@@ -46,7 +46,7 @@ def _locate_all(arguments: Arguments) -> None:
 
 def _attach_adapters(arguments: Arguments) -> None:
     args = arguments["self"]
-    if args.load_format in OUR_FORMATS and args.enable_lora:
+    if args.load_format in OUR_FORMATS and args.enable_lora and envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
         from modelexpress.engines.vllm.files import adapters
 
         adapters.install_hooks()

@@ -9,13 +9,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader import default_loader, weight_utils
 from vllm.platforms import current_platform
 
 from modelexpress.engines.patching import replaced
+from modelexpress.errors import LoadError
+from modelexpress.load.vote import Ballot, Verdict, vote
 from modelexpress.text import plain
 
 log = logging.getLogger(__name__)
+
+_FAILURE_SECONDS = 120
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -51,5 +56,16 @@ def _read(
                 yield key, tensor
             return
         except Exception as error:  # noqa: BLE001  Their errors have no common type.
+            _require_that_all_have_failed(name, error)
             log.warning("%s has failed, so vLLM's usual reader goes on: %s", name, plain(str(error)))
     yield from ((key, tensor) for key, tensor in usual(files, shows_bar, *args, **options) if key not in seen)
+
+
+def _require_that_all_have_failed(name: str, error: Exception) -> None:
+    """If this rank went on alone, the others would wait for it in the reader's collectives for ever."""
+    try:
+        vote([get_world_group().cpu_group], Ballot(Verdict.GO), _FAILURE_SECONDS)
+    except RuntimeError:
+        raise LoadError(
+            f"{name} has failed on only some ranks: {error}. Pass --safetensors-load-strategy lazy to do without it."
+        ) from None
