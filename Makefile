@@ -7,7 +7,7 @@ REQ := ci/requirements
 # .venv has a CPU build of vLLM, and .build/official has vLLM's own wheel.
 DEMO_ENV := $(if $(filter 0,$(GPUS)),.venv,.build/official)
 
-.PHONY: setup demo demo-refit test test-quick test-vllm test-sglang test-all test-releases zoo test-gpu bench-gpu gpu-wheels lint proto bench clean
+.PHONY: setup demo demo-refit demo-rl test test-rl test-quick test-vllm test-sglang test-all test-releases zoo test-gpu bench-gpu gpu-wheels lint proto bench clean
 
 setup: .venv/.ready
 
@@ -17,7 +17,11 @@ demo: $(DEMO_ENV)/.ready
 demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
-NO_ENGINE := --ignore tests/engines/vllm --ignore tests/test_install.py
+WITH_RL := PYTHONPATH=.build/rl
+demo-rl: .build/rl/.ready
+	. ci/cpu/env.sh && $(WITH_RL) GLOO_SOCKET_IFNAME=lo .venv/bin/python -m examples.rl.run $(ARGS)
+
+NO_ENGINE := --ignore tests/frameworks/installed --ignore tests/engines/vllm --ignore tests/test_install.py
 PEER_LOADS := tests/engines/vllm/load/test_generation.py
 
 # Many of these wait on other processes, so a few run at once.
@@ -33,12 +37,16 @@ test-vllm: setup .build/official/.ready .build/tools/.ready
 	.venv/bin/pytest -n 2 --dist loadgroup tests/engines/vllm tests/test_install.py --ignore $(PEER_LOADS) -m "not sweep"
 	.build/official/bin/pytest tests/engines/vllm -m "not generates and not sweep"
 
+test-rl: .build/rl/.ready
+	$(WITH_RL) .venv/bin/pytest tests/frameworks/installed -m "not sweep"
+
 test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest tests/engines/sglang -m "not sweep"
 
 # SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
-test-all: test test-vllm test-sglang .build/ray/.ready
-	.venv/bin/pytest -m sweep
+test-all: test test-vllm test-sglang test-rl .build/ray/.ready
+	.venv/bin/pytest --ignore tests/frameworks/installed -m sweep
+	$(WITH_RL) .venv/bin/pytest tests/frameworks/installed -m sweep
 	.build/sglang/bin/pytest tests/engines/sglang -m sweep
 	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
 		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
@@ -72,7 +80,7 @@ ON_GPU := PYTHONPATH=.:.build/gpu-wheels $(PYTHON)
 test-gpu:
 	$(ON_GPU) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	$(ON_GPU) -m pytest -m gpu tests/model/test_digest.py tests/model/test_device.py tests/transport/test_transport.py \
-		tests/load/test_peer.py tests/refit/test_resharding.py
+		tests/load/test_peer.py tests/refit/test_resharding.py tests/refit/test_staging.py
 	$(ON_GPU) -m modelexpress selftest
 
 bench-gpu:
@@ -109,6 +117,10 @@ $(UV):
 	touch $@
 
 .build/ray/.ready: $(REQ)/ray.txt | .venv/.ready
+	$(INSTALL) --python .venv --no-deps --target $(@D) -r $<
+	touch $@
+
+.build/rl/.ready: $(REQ)/rl.txt $(REQ)/ray.txt | .venv/.ready
 	$(INSTALL) --python .venv --no-deps --target $(@D) -r $<
 	touch $@
 

@@ -7,6 +7,7 @@ from modelexpress.errors import LoadError, ModelExpressError, RefitError
 from modelexpress.identity.source import SourceIdentity
 
 if TYPE_CHECKING:
+    from modelexpress.engines.sglang.refit.driver import update_sglang
     from modelexpress.engines.vllm.plugin import configure_vllm_logging
     from modelexpress.engines.vllm.refit.driver import update_vllm
     from modelexpress.load.peer import Peer
@@ -32,6 +33,7 @@ __all__ = [
     "Trainer",
     "configure_vllm_logging",
     "plan",
+    "update_sglang",
     "update_vllm",
 ]
 
@@ -46,6 +48,7 @@ _LAZY = {
     "Trainer": "refit.trainer.trainer",
     "configure_vllm_logging": "engines.vllm.plugin",
     "plan": "planning.launchers",
+    "update_sglang": "engines.sglang.refit.driver",
     "update_vllm": "engines.vllm.refit.driver",
 }
 
@@ -56,7 +59,7 @@ def __getattr__(name: str) -> object:
     try:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "numpy"):
+        if error.name != "torch":
             raise
         remedy = f'modelexpress.{name} needs {error.name}. Install the extra: pip install ".[nixl]"'
         raise ModuleNotFoundError(remedy, name=error.name) from None

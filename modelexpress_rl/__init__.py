@@ -1,1 +1,33 @@
-"""Only the import path that vLLM has built in for its `modelexpress` weight-transfer back end."""
+"""The trainer's interface of NVIDIA's package, on our `Trainer`. docs/migrating.md says what differs."""
+
+from modelexpress_rl.control import ModelExpressControlClient, WeightVersion
+from modelexpress_rl.train import ModelExpressTrainerClient, ModelExpressTrainerConfig
+from modelexpress_rl.values import (
+    FSDPTrainerContext,
+    MegatronTrainerContext,
+    ObjectStorageConfig,
+    ObjectStorageSource,
+    ObjectStorageType,
+    TrainerEngineContext,
+    TrainerStagingMode,
+    WeightPayloadFormat,
+    WeightVersionRef,
+    WeightVersionState,
+)
+
+__all__ = [
+    "FSDPTrainerContext",
+    "MegatronTrainerContext",
+    "ModelExpressControlClient",
+    "ModelExpressTrainerClient",
+    "ModelExpressTrainerConfig",
+    "ObjectStorageConfig",
+    "ObjectStorageSource",
+    "ObjectStorageType",
+    "TrainerEngineContext",
+    "TrainerStagingMode",
+    "WeightPayloadFormat",
+    "WeightVersion",
+    "WeightVersionRef",
+    "WeightVersionState",
+]

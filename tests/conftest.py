@@ -39,6 +39,7 @@ def pytest_collection_finish(session):
             "modelexpress.cli.hold",
             "modelexpress.cli.serve",
             *(f"tests.engines.{name}.preload" for name in engines),
+            *{item.module.__name__ for item in session.items if item.path.name == "test_megatron.py"},
         ]
     )
 

@@ -3,15 +3,36 @@
 import contextlib
 import http.client
 import json
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
-from modelexpress.errors import ModelExpressError
+from modelexpress.errors import ModelExpressError, SettingsError
 from modelexpress.text import plain
 
 _LONGEST_ANSWER, _LONGEST_ERROR = 16 << 20, 4096
+# People have the address that their client uses, or that of a request.
+_ROUTE = re.compile(r"(/v1(/(models|completions|chat/completions|responses|messages))?|/generate|/health|/docs)?/*$")
+
+
+def base_url(text: str, usual_port: int) -> str:
+    """A bare host gets the engine's port. With a scheme and no port, the scheme's own port applies."""
+    text = text.strip()
+    has_scheme = "://" in text
+    if "@" in text:
+        raise SettingsError("an address must not hold a user or a password. Give it as the API key.")
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text if has_scheme else f"http://{text}")
+        port = url.port or (None if has_scheme else usual_port)
+        path = _ROUTE.sub("", url.path, count=1)
+        is_a_model = not has_scheme and not url.port and path
+        if url.scheme in ("http", "https") and url.hostname and not is_a_model and not re.search(r"\s", text):
+            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+            return f"{url.scheme}://{host}{f':{port}' if port else ''}{path}"
+    raise SettingsError(f"{text!r} is not the address of a running replica, such as http://10.0.0.7:{usual_port}.")
 
 
 class ApiError(ModelExpressError):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -28,6 +29,16 @@ ExpertLayers = Callable[[nn.Module], Sequence[ExpertLayer]]
 Gather = Callable[[bytes], list[bytes]]
 
 
+class Versioned(Protocol):
+    """A model that goes on sharing through refits."""
+
+    model: nn.Module
+
+    def reloading(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def share(self, worker: Worker, publication: Publication, kept: list[str]) -> None: ...
+
+
 class EngineProcess:
     """Withdraws shares before the engine changes or frees their weights, and offers them again if they are intact."""
 
@@ -35,6 +46,7 @@ class EngineProcess:
         self.caches = Caches(self.worker)
         self.version: Publication | None = None  # Set once the weights are a run's, and no longer the checkpoint's.
         self.generation_block = contextlib.ExitStack()  # Closing it lets a model generate again after a failed refit.
+        self.versions: Versioned | None = None  # For a framework that fills the model without showing it to us.
         self._workers: dict[Settings, Worker] = {}
         self._shares: dict[Share, SharedModel] = {}
         self._expert_layers: dict[tuple[int, int], str] = {}  # By the model, and the address of a tensor of experts.
@@ -74,6 +86,10 @@ class EngineProcess:
             shared.worker.drop(share)
             share.shard.weights.release()
 
+    def drop_shares_of(self, model: nn.Module | None) -> None:
+        for share in [share for share, shared in self._shares.items() if shared.model is model]:
+            self.drop(share)
+
     def free_draft_copies(self) -> None:
         """Before the engine measures how much memory is left. The main model is the first that it loads."""
         models = list(self._shares.values())
@@ -102,6 +118,7 @@ class EngineProcess:
         for worker in self._workers.values():
             worker.drop_once_read(worker.settings.drain_timeout)
         self.drop_all()
+        self.versions = None
         self.caches.close()
 
     def withdraw(self) -> None:
@@ -140,7 +157,9 @@ class EngineProcess:
     def require_awake(self) -> None:
         """The memory of sleeping weights is unmapped, and touching it would crash the worker."""
         if self._asleep:
-            raise RefitError("its weights are asleep. Call /wake_up?tags=weights first.")
+            raise RefitError(
+                "its weights are asleep. First call /wake_up?tags=weights, or SGLang's /resume_memory_occupation."
+            )
 
     def check(self, after: str, *, only_withdrawn: bool = False) -> None:
         """Offers each share whose digests still match. That rules out a deep sleep and a reload of other weights."""

@@ -1,5 +1,6 @@
 """Guards a model that a framework's own code fills, and that we are never handed."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from modelexpress.engines.process import process
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import Deferred, written
 
+_SCALE = re.compile(r"\.(q|k|v|prob)_scale$")
+
 
 class DroppedWrites(TorchDispatchMode):
     """While it is active, this thread writes only to tensors that it has made since.
@@ -21,13 +24,20 @@ class DroppedWrites(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._made: set[int] = set()
+        self._aimed_at: set[int] = set()
+
+    def unwritten(self, model: nn.Module) -> list[str]:
+        """The parameters that nothing would have written to, but for the scales that attention makes itself."""
+        named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.numel()]
+        return [name for name, each in named if not _storages([each]) <= self._aimed_at and not _SCALE.search(name)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        changed = written(func, args, kwargs)
+        self._aimed_at |= _storages([tensor for tensor in changed if not isinstance(tensor, Deferred)])
         if any(isinstance(tensor, Deferred) for tensor in given):  # A stand-in notes the read, and writes nothing.
             return func(*args, **kwargs)
-        changed = written(func, args, kwargs)
         if not _storages(changed) <= self._made:
             return changed[0] if func._schema.returns else None
         result = func(*args, **kwargs)

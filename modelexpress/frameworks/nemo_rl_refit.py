@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from modelexpress.engines.process import process
 from modelexpress.errors import RefitError, SettingsError
 from modelexpress.frameworks.live_model import DroppedWrites, allow_generating, refuse_to_generate
 from modelexpress.model.device.accelerator import device_in_use
@@ -37,6 +38,7 @@ class CheckpointEngine:
         self._bucket_size, self._deltas, self._settings = bucket_size, deltas, Settings(**settings)
         self._run = run if run == "" else names.checked("run", run)
         self._session, self._refits = "", 0
+        self._kept: list[str] = []  # The parameters that NeMo-RL's loading leaves as they are.
         self._trainer: Trainer | None = None
         self._rollout: tuple[Receiver, _Vote, _Vote] | None = None
         self._owned = contextlib.ExitStack()
@@ -98,15 +100,19 @@ class CheckpointEngine:
             ):
                 version = receiver.run.find(name, expected=True)
                 if not receiver.is_planned(version):
-                    with receiver.planning(version) as stand_ins, DroppedWrites():
+                    with _reloading(), receiver.planning(version) as stand_ins, DroppedWrites() as writes:
                         for batch in self._batches(stand_ins):
                             yield batch
+                        self._kept = writes.unwritten(process.versions.model) if process.versions else []
                 receiver.pull(version)
             refuse_to_generate(f"not every rank has installed version {name}")
-            with receiver.tensors() as tensors:
+            with _reloading(), receiver.tensors() as tensors:
                 for batch in self._batches(tensors):
                     yield batch
         allow_generating()
+        if process.versions:
+            process.version = version.publication
+            process.versions.share(process.worker(self._settings), version.publication, self._kept)
 
     @contextlib.contextmanager
     def _keeping_up(self, run: Run) -> Iterator[None]:
@@ -133,6 +139,10 @@ class CheckpointEngine:
     def finalize(self) -> None:
         self._trainer = self._rollout = None
         self._owned.close()
+
+
+def _reloading() -> contextlib.AbstractContextManager[None]:
+    return process.versions.reloading() if process.versions else contextlib.nullcontext()
 
 
 class _Vote:

@@ -10,6 +10,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from modelexpress.errors import RefitError
+
+# The kind of the error that a vote ends in when a rank does not take part.
+LOST_RANK = "lost_rank"
 _BALLOT_BYTES = 1024
 # The group's own timeout would end a slower rank's load while it advances. A rank that dies closes its sockets.
 _NO_LIMIT = timedelta(days=365)
@@ -58,3 +62,14 @@ def vote(groups: Sequence[dist.ProcessGroup], ballot: Ballot, timeout: float | N
         winner = max(_exchange(group, data.ljust(_BALLOT_BYTES, b"\0"), timeout))
         ballot = Ballot(Verdict(winner[0]), winner[1:].rstrip(b"\0").decode(errors="ignore"))
     return ballot
+
+
+def vote_in_time(groups: Sequence[dist.ProcessGroup], ballot: Ballot, timeout: float | None) -> Ballot:
+    """An update has a `timeout`, since its server is paused meanwhile."""
+    try:
+        return vote(groups, ballot, timeout)
+    except RuntimeError as error:
+        if timeout is None:
+            raise
+        lost = f"a rank of this replica has died or hangs, so restart the replica: {error}"
+        raise RefitError(lost, kind=LOST_RANK) from None

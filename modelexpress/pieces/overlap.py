@@ -73,11 +73,11 @@ class Overlap:
         return cls(pieces, pieces, Placement.of(store))
 
     @classmethod
-    def of_span(cls, store: PieceStore, span: int) -> "Overlap":
-        """With a store on the host that holds only this span, which is a part of ours."""
+    def of_span(cls, store: PieceStore, span: int, *, is_staged: bool) -> "Overlap":
+        """With a store that holds only this span, which is a part of ours."""
         zero, size = np.zeros(1, np.int64), store.spans.size[span : span + 1]
         alone = Pieces(zero, size)
-        placement = Placement(zero, size, alone.span, alone.offset, alone.length, alone.first, zero[:0])
+        placement = Placement(zero, size, alone.span, alone.offset, alone.length, alone.first, zero[: int(is_staged)])
         return cls(np.array(store.pieces.parts[span]), np.arange(len(alone)), placement)
 
     @cached_property

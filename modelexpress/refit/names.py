@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from modelexpress.errors import SettingsError
-from modelexpress.identity.source import SourceIdentity
+from modelexpress.identity.source import SourceIdentity, short_digest
 
 TRAINER_PREFIX = "trainer of "
 _NAME = r"[A-Za-z0-9_.:/+-]{1,100}"
@@ -14,6 +14,11 @@ def checked(what: str, name: object) -> str:
     if type(name) not in (str, int) or not re.fullmatch(_NAME, str(name)):
         raise SettingsError(f"{what} must be a number, or up to 100 letters, digits and _.:/+-, not {name!r}")
     return str(name)
+
+
+def run_of_model(model_name: str) -> str:
+    """NVIDIA's clients name a model where we name a run."""
+    return model_name if re.fullmatch(_NAME, model_name) else f"model-{short_digest(model_name)}"
 
 
 def trainer_identity(run: str, world_size: int = 1) -> SourceIdentity:

@@ -8,6 +8,7 @@ HOLDER = members.HOLDER
 LAYOUT = "modelexpress.layout"
 MANIFEST = "modelexpress.manifest"
 SINCE = "modelexpress.since"  # When it was offered, in seconds since 1970.
+STORE = "modelexpress.store"  # Where a trainer uploads its versions.
 VERSION = "modelexpress.version"
 
 # For an archive of files.

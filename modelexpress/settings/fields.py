@@ -5,7 +5,16 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from modelexpress.errors import SettingsError
 from modelexpress.settings import environment, names, values
@@ -138,7 +147,9 @@ class Settings(StorageSettings):
     heartbeat_timeout_secs: _Seconds = 90
     metrics_enabled: Annotated[bool | None, _or_none(values.switch)] = None
     metrics_port: _Port = 0
-    cache_directory: _Path = "~/.cache/modelexpress/models"
+    refit_device_bytes: Annotated[int, BeforeValidator(values.size_or_zero)] = 0
+    refit_store: Annotated[str, BeforeValidator(values.store_url)] = ""
+    cache_directory: _Path = Field("~/.cache/modelexpress/models", validate_default=True)
     log_level: Annotated[str, BeforeValidator(values.log_level)] = "INFO"
 
     @model_validator(mode="after")

@@ -124,6 +124,17 @@ def size(value: object) -> int:
     return round(total)
 
 
+def size_or_zero(value: object) -> int:
+    return 0 if word(value) in ("none", "0", *_OFF) else size(value)
+
+
+def store_url(value: object) -> str:
+    text = uri(value)
+    if text and not re.match(r"(s3|gs|az)://[^/?]|(file://)?/[^/]", text):
+        raise SettingsError("expected s3://bucket/prefix, gs://…, az://… or an absolute path")
+    return text
+
+
 def path(value: object) -> str:
     return os.path.expanduser(str(value).strip()) if value is not None else ""
 

@@ -7,8 +7,15 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
@@ -347,11 +354,13 @@ class OrderResponse(google.protobuf.message.Message):
         ENDPOINT_FIELD_NUMBER: builtins.int
         BYTES_FIELD_NUMBER: builtins.int
         PIECE_DIGESTS_FIELD_NUMBER: builtins.int
+        IS_ON_DEVICE_FIELD_NUMBER: builtins.int
         worker_id: builtins.str
         """Of a PeerService that holds these bytes alone."""
         endpoint: builtins.str
         bytes: builtins.int
         piece_digests: builtins.bytes
+        is_on_device: builtins.bool
         def __init__(
             self,
             *,
@@ -359,8 +368,9 @@ class OrderResponse(google.protobuf.message.Message):
             endpoint: builtins.str = ...,
             bytes: builtins.int = ...,
             piece_digests: builtins.bytes = ...,
+            is_on_device: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "endpoint", b"endpoint", "piece_digests", b"piece_digests", "worker_id", b"worker_id"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "endpoint", b"endpoint", "is_on_device", b"is_on_device", "piece_digests", b"piece_digests", "worker_id", b"worker_id"]) -> None: ...
 
     @typing.final
     class Item(google.protobuf.message.Message):
@@ -460,3 +470,102 @@ class WaitResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["failures", b"failures"]) -> None: ...
 
 global___WaitResponse = WaitResponse
+
+@typing.final
+class StoredVersion(google.protobuf.message.Message):
+    """What follows lies in an object store. docs/refit-store.md has the format.
+
+    Written last, once every rank's blocks are there.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    PUBLISHED_MS_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    PUBLISH_IDS_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    published_ms: builtins.int
+    token: builtins.str
+    @property
+    def publish_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """By rank."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        published_ms: builtins.int = ...,
+        token: builtins.str = ...,
+        publish_ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["publish_ids", b"publish_ids", "published_ms", b"published_ms", "token", b"token", "version", b"version"]) -> None: ...
+
+global___StoredVersion = StoredVersion
+
+@typing.final
+class StoredRank(google.protobuf.message.Message):
+    """One rank's part of one publication."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Block(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        class _Form:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _FormEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[StoredRank.Block._Form.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            WHOLE: StoredRank.Block._Form.ValueType  # 0
+            DELTA: StoredRank.Block._Form.ValueType  # 1
+            UNCHANGED: StoredRank.Block._Form.ValueType  # 2
+
+        class Form(_Form, metaclass=_FormEnumTypeWrapper): ...
+        WHOLE: StoredRank.Block.Form.ValueType  # 0
+        DELTA: StoredRank.Block.Form.ValueType  # 1
+        UNCHANGED: StoredRank.Block.Form.ValueType  # 2
+
+        DIGEST_FIELD_NUMBER: builtins.int
+        FORM_FIELD_NUMBER: builtins.int
+        OBJECT_FIELD_NUMBER: builtins.int
+        OFFSET_FIELD_NUMBER: builtins.int
+        BYTES_FIELD_NUMBER: builtins.int
+        digest: builtins.bytes
+        """Of the block's own bytes, in whichever form they are stored."""
+        form: global___StoredRank.Block.Form.ValueType
+        object: builtins.int
+        offset: builtins.int
+        bytes: builtins.int
+        def __init__(
+            self,
+            *,
+            digest: builtins.bytes = ...,
+            form: global___StoredRank.Block.Form.ValueType = ...,
+            object: builtins.int = ...,
+            offset: builtins.int = ...,
+            bytes: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "digest", b"digest", "form", b"form", "object", b"object", "offset", b"offset"]) -> None: ...
+
+    INVENTORY_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    inventory: builtins.bytes
+    """A serialised Inventory, with a slice for each block."""
+    base: builtins.str
+    """The publish id that the deltas and the unchanged blocks refer to. It has the same inventory."""
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredRank.Block]: ...
+    def __init__(
+        self,
+        *,
+        inventory: builtins.bytes = ...,
+        blocks: collections.abc.Iterable[global___StoredRank.Block] | None = ...,
+        base: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "blocks", b"blocks", "inventory", b"inventory"]) -> None: ...
+
+global___StoredRank = StoredRank

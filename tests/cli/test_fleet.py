@@ -112,7 +112,7 @@ def test_version_and_flags():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "missing", "extra"),
-    [(["identity", "org/model"], "vllm", "vllm"), (["selftest"], "torch", "nixl"), (["selftest"], "numpy", "nixl")],
+    [(["identity", "org/model"], "vllm", "vllm"), (["selftest"], "torch", "nixl")],
 )
 def test_a_missing_extra_is_named(arguments, missing, extra):
     script = f"import sys; sys.modules[{missing!r}] = None; from modelexpress.cli.app import main; main()"

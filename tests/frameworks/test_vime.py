@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import modelexpress as mx
-from modelexpress.frameworks.vime_refit import WeightUpdater
+from modelexpress.frameworks import vime_refit
 from tests.refit.parties import Rollout, moe
 from tests.support.processes import Ranks, RemoteError
 from tests.test_docs import blocks
@@ -58,10 +58,11 @@ class Actor:
         sys.modules["vime.utils.distributed_utils"] = SimpleNamespace(get_gloo_group=lambda: group)
         exporter = "vime.backends.megatron_utils.update_weight.hf_weight_iterator_direct"
         sys.modules[exporter] = SimpleNamespace(HfWeightIteratorDirect=Exporter)
-        self.updater = WeightUpdater(
-            Namespace(), [], lambda: self.weights, model_name="qwen3", quantization_config=None, **options
+        actor = sys.modules["vime.backends.megatron_utils.actor"] = SimpleNamespace(create_weight_updater=None)
+        vime_refit.install(args := Namespace(colocate=False, modelexpress=options, update_weight_start_version=6))
+        self.updater = actor.create_weight_updater(
+            args, [], lambda: self.weights, model_name="qwen3", quantization_config=None
         )
-        self.updater.weight_version = 6
 
     def connect(self, *urls):
         layout = dict.fromkeys(["engine_gpu_counts", "engine_gpu_offsets", "engine_parallel_configs"])
@@ -152,7 +153,7 @@ def test_options(actors, engine):
     group.connect(server.url)
     group.update(1)
     group.update(2, 0.01)
-    assert server.info == {"run": "grpo", "version_id": "8", "optional": "visual"}
+    assert server.info.pop("forms") and server.info == {"run": "grpo", "version_id": "8", "optional": "visual"}
     assert server.pulled.delta_bytes > 0 and server.rollout.holds(small(2, 0.01))
 
 

@@ -129,9 +129,12 @@ def survive_kills(count, share, start_holder):
         source.close()
         for _ in range(50):
             if holder.process.is_alive():
-                with contextlib.suppress(LoadError):
+                try:
                     load(transport="tcp", wait_timeout=0)
                     loads += 1
+                except LoadError:  # It may have found damage since, and needs a source to go on.
+                    with contextlib.closing(share()):
+                        wait_until(lambda: not holder.process.is_alive() or held())  # noqa: B023
         assert not holder.process.is_alive()
         holder.kill()
         wait_until(lambda: not held())

@@ -3,7 +3,7 @@
 import torch
 
 import modelexpress as mx
-from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.refit.receiver.stored import receiver_for
 from modelexpress.serve.worker import Worker
 
 EXPERTS = 8
@@ -50,7 +50,7 @@ class Rollout:
 
     def __init__(self, select=shard_of, run="run", settings=None, **position):
         self.worker = Worker(mx.Settings(**settings or {}))
-        self.receiver = Receiver(run, self.worker)
+        self.receiver = receiver_for(run, self.worker)
         self.select = lambda name, tensor: select(name, tensor, **position)
         self.model, self.plans = {}, 0
 

@@ -124,14 +124,14 @@ def test_a_loader_gets_what_it_would_from_the_whole_tensor(name, mode):
     needed = trace.needs()["w"]
     assert sum(map(boxes.volume, needed)) == elements and (name == "number" or not parameter.any())
 
-    replay = Replay(forms, {"w": [(box, whole[index(box)]) for box in needed]}, bool)
+    replay = Replay(forms, {"w": [(box, whole[index(box)]) for box in needed]}, forms)
     with mode():
         parameter.copy_(loader(replay.tensors[0][1]))
     assert torch.equal(parameter, expected) and torch.equal(whole, numbered((4, 6, 8)))
 
 
 def test_reading_what_was_not_pulled_or_after_the_update_is_an_error():
-    replay = Replay({"w": Form(torch.int64, (4,))}, {"w": [((range(2),), numbered((2,)))]}, bool)
+    replay = Replay({"w": Form(torch.int64, (4,))}, {"w": [((range(2),), numbered((2,)))]}, ["w"])
     ((_, tensor),) = replay.tensors
     with pytest.raises(mx.RefitError, match=r"read w\[1:3\], which it did not when"):
         tensor[1:3].clone()

@@ -219,7 +219,7 @@ def test_bad_input_is_named_and_keeps_the_last_version(trainers, rollout):
     trainer.publish(1, moe(1))
     for version, weights, message in [
         ("a b", {}, "version must be a number, or"),
-        (2, torch.nn.Linear(1, 1), "must be a state dict"),
+        (2, 1.5, "must be a state dict"),
         (2, {"w": [1.0]}, "not 'w' with <class 'list'>"),
         (2, {"w": ONES.to("meta")}, "w is not a dense tensor"),
         (2, {"w": mx.Slice(ONES, (1, 0), (4, 2))}, r"w\[1:5, 0:2\] does not lie within"),

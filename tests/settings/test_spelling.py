@@ -34,6 +34,9 @@ CLEAN = {
     "MX_MODEL_URI": "s3://b/m",
     "MX_STORAGE_FORMAT": "safetensors",
     "MX_RUN": "run@1",
+    "MX_CACHE_DIRECTORY": "/c",
+    "MX_REFIT_STORE": "s3://b/p",
+    "MX_REFIT_DEVICE_BYTES": "8GB",
     **{name: "77" for name in fields.VARIABLES if re.search("_PORT|_TIMEOUT|_SECS", name)},
     **{
         f"MX_{name.upper()}": "1" for name, field in mx.Settings.model_fields.items() if "bool" in str(field.annotation)

@@ -323,7 +323,7 @@ def test_ucx_transport_lists_lose_only_what_is_unwanted():
 def test_a_back_end_that_cannot_start_is_an_error_only_when_forced():
     """LIBFABRIC needs EFA, which test hosts lack."""
     weights = as_weights(random_weights(1), "host")
-    _, exporter = Transports(mx.Settings(nixl_backend="LIBFABRIC")).exporters(weights)
+    *_, exporter = Transports(mx.Settings(nixl_backend="LIBFABRIC")).exporters(weights)
     with exporter.admit(grant := peer_pb2.Grant()):
         assert not grant.HasField("nixl") and "LIBFABRIC" in grant.not_offered[0]
     with pytest.raises(TransportError, match="LIBFABRIC"):

@@ -6,9 +6,9 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from modelexpress.cli.verify.answers import PROMPTS, Answers, agreement, ask, differences, served_models
+from modelexpress.engines import api
 from modelexpress.engines.api import ApiError, EngineApi
 from modelexpress.errors import SettingsError
 from modelexpress.settings.values import TOKEN_PATTERN
@@ -17,7 +17,6 @@ from modelexpress.text import plain
 _VLLM_PORT = 8000
 _USAGE = "modelexpress verify URL --against URL [--api-key KEY [KEY]] [--served-model-name NAME [NAME]]"
 # People paste the base URL of an OpenAI client, or the route that they last called.
-_ROUTE = re.compile(r"(/v1(/(models|completions|chat/completions))?|/health|/docs)?/*$")
 
 
 def run(words: Sequence[str], against: str, tolerance: float) -> bool:
@@ -55,20 +54,10 @@ def run(words: Sequence[str], against: str, tolerance: float) -> bool:
 
 
 def base_url(text: str) -> str:
-    """A bare host gets vLLM's port. With a scheme and no port, the scheme's own port applies."""
-    text = text.strip()
-    has_scheme = "://" in text
-    if "@" in text:
-        raise SettingsError("an address must not hold a user or a password. Give the key with --api-key.")
-    with contextlib.suppress(ValueError):
-        url = urlsplit(text if has_scheme else f"http://{text}")
-        port = url.port or (None if has_scheme else _VLLM_PORT)
-        path = _ROUTE.sub("", url.path, count=1)
-        is_a_model = not has_scheme and not url.port and path
-        if url.scheme in ("http", "https") and url.hostname and not is_a_model and not re.search(r"\s", text):
-            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
-            return f"{url.scheme}://{host}{f':{port}' if port else ''}{path}"
-    raise SettingsError(f"{text!r} is not the address of a running replica, such as http://10.0.0.7:8000.\n{_USAGE}")
+    try:
+        return api.base_url(text, _VLLM_PORT)
+    except SettingsError as error:
+        raise SettingsError(f"{error}\n{_USAGE}") from None
 
 
 class _Replica(EngineApi):

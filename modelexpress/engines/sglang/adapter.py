@@ -74,7 +74,7 @@ class SglangAdapter:
     def install_caches(self) -> None:
         if not self._model_config.is_draft_model:
             process.caches.install(
-                lambda: _settings(self._load_config),
+                lambda: settings_of(self._load_config),
                 lambda: describe(self._storage.model_name, self._model_config, self._device),
             )
 
@@ -85,7 +85,7 @@ class SglangAdapter:
             process.caches.wait_if_another_compiles(self)
 
     def identify(self) -> tuple[Worker, SourceIdentity, int]:
-        self.worker = process.worker(_settings(self._load_config))
+        self.worker = process.worker(settings_of(self._load_config))
         identity = source_identity(self._load_config, self._model_config, self._storage)
         if not self._voters:
             raise IdentityError("a draft that runs on a part of a pipeline stage is not shared")
@@ -213,7 +213,7 @@ def _voters(model_config: Any) -> Any:
     return parallel.tp_group if parallel.tp_size == launched.tp_size else None
 
 
-def _settings(load_config: Any) -> Settings:
+def settings_of(load_config: Any) -> Settings:
     """`--modelexpress-config` wins over MX_*, except for the transport nixl, which SGLang passes when none is named."""
     if (transport := load_config.modelexpress_transport) not in ("nixl", "tcp"):
         raise SettingsError(

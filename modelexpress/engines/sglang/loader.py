@@ -23,8 +23,9 @@ class MxModelLoader:
     def load_model(self, *, model: nn.Module, model_config: Any, device_config: Any) -> nn.Module:
         """`model` is built but empty. After a failed pull, another is returned in its place."""
         try:
-            from modelexpress.engines.sglang.adapter import SglangAdapter
+            from modelexpress.engines.sglang.adapter import SglangAdapter, settings_of
             from modelexpress.engines.sglang.facts import expert_layers
+            from modelexpress.engines.sglang.refit.rank import take_refits
         except ImportError as error:
             raise SettingsError(f"this release of SGLang is not supported ({error}). Use 1.0 or 0.5.23.") from None
         adapter = SglangAdapter(self.load_config, model, model_config, device_config)
@@ -35,5 +36,6 @@ class MxModelLoader:
             process.follow_experts(adapter.model, load.share, expert_layers, adapter.gather)
         if load.share:
             process.watch(adapter.model, adapter.worker, load.share, install_hooks)
+        take_refits(lambda: settings_of(self.load_config))
         adapter.after_loading(is_shared=load.share is not None)
         return adapter.model.eval()

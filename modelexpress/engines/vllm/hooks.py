@@ -39,7 +39,14 @@ def _before_update(arguments: Arguments) -> None:
     process.withdraw()
 
 
+def _note_draft(arguments: Arguments) -> None:
+    worker = arguments["self"]
+    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and worker.speculative_config:
+        worker.weight_transfer_engine.draft = worker.get_draft_model()
+
+
 WORKER_HOOKS: Hooks = {
+    "init_weight_transfer_engine": (_note_draft, None),
     "sleep": (lambda arguments: process.sleep(), None),
     "wake_up": (None, lambda arguments: process.wake_up(arguments["tags"])),
     "discard": (_discard, None),

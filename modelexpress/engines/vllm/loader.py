@@ -26,10 +26,10 @@ __all__ = ["MxModelLoader"]
 
 
 class MxModelLoader(BaseModelLoader):  # type: ignore[misc]
-    def __init__(self, load_config: Any) -> None:
+    def __init__(self, load_config: Any, **settings: str) -> None:
         super().__init__(load_config)
         configure_vllm_logging()
-        self._settings = StorageSettings()
+        self._settings = StorageSettings(**settings)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         apply_model_uri(vllm_config, model_config, self._settings)

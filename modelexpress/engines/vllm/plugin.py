@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from typing import Any
 
 from modelexpress.engines.leaving import drain_ranks
 from modelexpress.engines.logs import apply_log_level
@@ -28,6 +29,7 @@ def register() -> None:
         _keep_version_label()
         _share_from_late_joiners()
         _take_files_from_peers()
+        _share_refits_of_dummy_weights()
 
 
 def _drain_before_shutdown() -> None:
@@ -66,6 +68,23 @@ def _take_files_from_peers() -> None:
 
         configure_vllm_logging()
         install_hooks()
+
+
+def _share_refits_of_dummy_weights() -> None:
+    """NeMo-RL forces the dummy format. Only a model that our loader has built can be shared later."""
+    with contextlib.suppress(ImportError):  # An older release, as above.
+        from vllm.model_executor.model_loader import BaseModelLoader, DummyModelLoader
+
+        def load_model(loader: Any, vllm_config: Any, model_config: Any, **options: Any) -> Any:
+            transfer = vllm_config.weight_transfer_config
+            if transfer is None or transfer.backend != "modelexpress" or model_config is not vllm_config.model_config:
+                return BaseModelLoader.load_model(loader, vllm_config, model_config, **options)
+            from modelexpress.engines.vllm.loader import MxModelLoader
+
+            ours = MxModelLoader(loader.load_config, storage_format="dummy", model_uri="")
+            return ours.load_model(vllm_config, model_config, **options)
+
+        DummyModelLoader.load_model = load_model
 
 
 def _keep_version_label() -> None:

@@ -7,14 +7,11 @@ from vllm import distributed, envs
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.identity.derive import is_draft, topology_of
-from modelexpress.errors import IdentityError, RefitError
+from modelexpress.errors import IdentityError
 from modelexpress.identity.topology import Position
-from modelexpress.load.vote import Ballot, gather, vote
+from modelexpress.load.vote import Ballot, gather, vote_in_time
 
 T = TypeVar("T")
-
-# The kind of the error that a vote ends in when a rank does not take part.
-LOST_RANK = "lost_rank"
 
 
 class Ranks:
@@ -32,13 +29,7 @@ class Ranks:
         self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
 
     def vote(self, ballot: Ballot) -> Ballot:
-        try:
-            return vote(self._groups, ballot, self._timeout)
-        except RuntimeError as error:
-            if self._timeout is None:
-                raise
-            lost = f"a rank of this replica has died or hangs, so restart the replica: {error}"
-            raise RefitError(lost, kind=LOST_RANK) from None
+        return vote_in_time(self._groups, ballot, self._timeout)
 
     def gather(self, data: bytes) -> list[bytes]:
         return gather(self._groups, data)

@@ -1,4 +1,4 @@
-"""Host memory for one group of a rollout rank's slices, with a part for each trainer rank that supplies it."""
+"""Memory for one group of a rollout rank's slices, with a part for each trainer rank that supplies it."""
 
 import contextlib
 from collections import Counter
@@ -8,6 +8,7 @@ import torch
 
 from modelexpress.errors import LoadError, RefitError
 from modelexpress.identity.source import SourceIdentity
+from modelexpress.model.device.accelerator import HOST
 from modelexpress.model.memory import host_buffer
 from modelexpress.model.weights import Weights
 from modelexpress.parts.boxes import Box
@@ -21,6 +22,7 @@ from modelexpress.refit import delta, packing
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.run.catalog import Catalog
+from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve.share import Shard
 from modelexpress.serve.worker import Worker
 from modelexpress.wire import refit_pb2 as pb
@@ -29,29 +31,38 @@ _Offers = Mapping[int, pb.OrderResponse.Offer]  # By the trainer's rank, as all 
 
 
 class _Parts:
-    def __init__(self, sizes: Mapping[int, int]) -> None:
+    def __init__(self, sizes: Mapping[int, int], on_device: Mapping[int, torch.Tensor] = {}) -> None:
         self.ranks = sorted(sizes)
-        padded = [sizes[rank] + -sizes[rank] % 64 for rank in self.ranks]
-        slots = host_buffer(sum(padded)).split(padded)
-        self.buffers = {rank: slot[: sizes[rank]] for rank, slot in zip(self.ranks, slots, strict=True)}
+        padded = {rank: sizes[rank] + -sizes[rank] % 64 for rank in self.ranks if rank not in on_device}
+        slots = host_buffer(sum(padded.values())).split(list(padded.values())) if padded else ()
+        self.buffers = {rank: slot[: sizes[rank]] for rank, slot in zip(padded, slots, strict=True)} | dict(on_device)
         named = {f"the bundle of trainer rank {rank:6}": buffer for rank, buffer in self.buffers.items()}
         self.weights = Weights(named, {}, apart=True)
-        self.pieces = dict(zip(self.ranks, self.weights.pieces.parts, strict=True))
-        self.overlaps = {rank: Overlap.of_span(self.weights, span) for span, rank in enumerate(self.ranks)}
+        spans = self.weights.spans.views[:, 1].tolist()
+        self._spans = dict(zip(self.ranks, spans, strict=True))
+        self.pieces = {rank: self.weights.pieces.parts[span] for rank, span in self._spans.items()}
+
+    def overlap(self, rank: int, offer: pb.OrderResponse.Offer) -> Overlap:
+        return Overlap.of_span(self.weights, self._spans[rank], is_staged=offer.is_on_device)
 
     def manifest(self, offers: _Offers) -> Manifest:
         for rank, pieces in self.pieces.items():
             if len(offers[rank].piece_digests) != DIGEST_BYTES * len(pieces):
                 raise RefitError(f"the bundle of trainer rank {rank} does not fit the order")
-        return Manifest(self.weights.layout.digest, b"".join(offers[r].piece_digests for r in self.ranks), {})
+        in_order = sorted(self.ranks, key=self._spans.__getitem__)
+        return Manifest(self.weights.layout.digest, b"".join(offers[rank].piece_digests for rank in in_order), {})
 
 
 class ReceiveBuffer:
     """Ranks with equal groups have equal manifests, and so form a swarm."""
 
-    def __init__(self, catalog: Catalog, cuts: Mapping[int, list[Cut]], worker: Worker) -> None:
+    def __init__(self, catalog: Catalog, cuts: Mapping[int, list[Cut]], worker: Worker, memory: StagingMemory) -> None:
         self._catalog, self._cuts, self._worker = catalog, cuts, worker
-        self._parts = _Parts({rank: packing.bundle_bytes(catalog.slices[rank], cuts[rank]) for rank in cuts})
+        sizes = {rank: packing.bundle_bytes(catalog.slices[rank], cuts[rank]) for rank in sorted(cuts)}
+        device = HOST if worker.device.is_host else torch.device(worker.device.kind, worker.device.index)
+        placed = {rank: memory.on_device(size, device) for rank, size in sizes.items()}
+        self._parts = _Parts(sizes, {rank: buffer for rank, buffer in placed.items() if buffer is not None})
+        worker.transports.agents.keep(self._parts.weights)
         wire = {rank: packing.cuts_to_wire(cuts[rank]) for rank in cuts}
         self._items = {rank: pb.OrderRequest.Item(key=packing.digest(wire[rank]), cuts=wire[rank]) for rank in cuts}
         self._held: Manifest | None = None
@@ -66,7 +77,7 @@ class ReceiveBuffer:
 
     def orders(self) -> Mapping[int, pb.OrderRequest.Item]:
         for rank, item in self._items.items():
-            held = self._held
+            held = self._held if self._parts.buffers[rank].is_cpu else None  # Deltas are applied on the host.
             item.base = packing.digest(b"".join(held[piece] for piece in self._parts.pieces[rank])) if held else ""
         return self._items
 
@@ -78,7 +89,7 @@ class ReceiveBuffer:
         manifest = parts.manifest(wholes)
         likely = {piece for piece in range(manifest.count) if before and before[piece] == manifest[piece]}
         received: Counter[str] = Counter()
-        if deltas := {rank: a.delta for rank, a in answers.items() if 0 < a.delta.bytes <= len(parts.buffers[rank])}:
+        if deltas := {rank: a.delta for rank, a in answers.items() if self._can_apply(rank, a.delta)}:
             changes = _Parts({rank: offer.bytes for rank, offer in deltas.items()})
             self._relays.callback(changes.weights.release)
             with contextlib.suppress(RefitError):  # The whole bundles may yet come.
@@ -94,6 +105,9 @@ class ReceiveBuffer:
         self._held = manifest
         return received, delta_bytes
 
+    def _can_apply(self, rank: int, changes: pb.OrderResponse.Offer) -> bool:
+        return 0 < changes.bytes <= len(bundle := self._parts.buffers[rank]) and bundle.is_cpu
+
     def _fill(
         self,
         publication: Publication,
@@ -105,7 +119,7 @@ class ReceiveBuffer:
     ) -> None:
         trust = self._worker.trust
         identity = SourceIdentity(model_name=publication.run, revision=publication.revision)
-        sources = [PeerClient(offers[r].worker_id, offers[r].endpoint, trust, parts.overlaps[r]) for r in parts.ranks]
+        sources = [PeerClient(o.worker_id, o.endpoint, trust, parts.overlap(rank, o)) for rank, o in offers.items()]
         names = {offer.worker_id: f"trainer rank {rank}" for rank, offer in offers.items()}
         failures: dict[str, str] = {}
         try:
@@ -130,4 +144,5 @@ class ReceiveBuffer:
 
     def close(self) -> None:
         self.withdraw()
+        self._worker.transports.agents.release(self._parts.weights)
         self._parts.weights.release()

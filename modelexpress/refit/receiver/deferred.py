@@ -6,7 +6,7 @@ notes which those are, and a `Replay` supplies them.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -98,8 +98,8 @@ def footprint(shape: tuple[int, ...], view: torch.Tensor) -> tuple[Box, tuple[in
     return boxes.footprint(shape, view.shape, view.stride(), int(view.storage_offset()))
 
 
-def _stand_ins(reader: "Trace | Replay", forms: Iterable[tuple[str, Form]]) -> list[tuple[str, torch.Tensor]]:
-    return [(name, Deferred(reader, name, torch.empty(f.shape, dtype=f.dtype, device="meta"))) for name, f in forms]
+def _stand_in(reader: "Trace | Replay", name: str, form: Form) -> torch.Tensor:
+    return Deferred(reader, name, torch.empty(form.shape, dtype=form.dtype, device="meta"))
 
 
 class Trace:
@@ -108,7 +108,12 @@ class Trace:
     def __init__(self, forms: Mapping[str, Form]) -> None:
         self._forms = forms
         self._reads: defaultdict[str, list[Box]] = defaultdict(list)
-        self.tensors = _stand_ins(self, forms.items())
+        self._computed_with: set[str | None] = set()
+        self.tensors = [(name, _stand_in(self, name, form)) for name, form in forms.items()]
+
+    def only_copied(self) -> set[str]:
+        """The tensors that the engine does nothing with but copy from, so that it neither keeps nor edits them."""
+        return self._reads.keys() - self._computed_with
 
     def needs(self) -> dict[str, list[Box]]:
         return {name: boxes.union(self._reads[name]) for name in self._forms if name in self._reads}
@@ -120,10 +125,13 @@ class Trace:
 
     def value(self, tensor: Deferred) -> torch.Tensor:
         self._note(tensor)
+        self._computed_with.add(tensor._origin)
         return torch.ones((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
     def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         tree_map_only(Deferred, self._note, (args, kwargs))
+        if func is not torch.ops.aten.copy_.default or isinstance(args[0], Deferred):
+            self._computed_with.update(origins((args, kwargs)))
         if changed := written(func, args, kwargs):
             tree_map_only(Deferred, lambda tensor: self._note(tensor, whole=True), changed)
             return changed[0] if func._schema.returns else None
@@ -142,16 +150,25 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 class Replay:
     """Hands out copies, so nothing that the engine keeps or edits is the memory that the next version lands in."""
 
-    def __init__(self, forms: Mapping[str, Form], blocks: Blocks, is_wanted: Callable[[str], bool]) -> None:
+    def __init__(
+        self, forms: Mapping[str, Form], blocks: Blocks, names: Iterable[str], only_copied: Container[str] = ()
+    ) -> None:
         self._forms = forms
         self._blocks: Blocks | None = blocks
         self._edited: dict[str, torch.Tensor] = {}
-        self.tensors = _stand_ins(self, [(name, form) for name, form in forms.items() if is_wanted(name)])
+        self.tensors = [(name, self._tensor(name, blocks, name in only_copied)) for name in names]
+
+    def _tensor(self, name: str, blocks: Blocks, is_only_copied: bool) -> torch.Tensor:
+        """A stand-in costs Python calls while the engine is paused, so a whole block goes as it is where it can."""
+        form, held = self._forms[name], blocks.get(name, ())
+        if is_only_copied and len(held) == 1 and held[0][1].shape == form.shape:
+            return held[0][1]
+        return _stand_in(self, name, form)
 
     def close(self) -> None:
         self._blocks, self._edited, self.tensors = None, {}, []
 
-    def _fill(self, into: torch.Tensor, name: str, box: Box) -> torch.Tensor:
+    def fill(self, into: torch.Tensor, name: str, box: Box) -> torch.Tensor:
         if self._blocks is None:
             raise RefitError(f"the engine read {name} after the update had ended")
         parts = [(boxes.overlap(box, held), held, block) for held, block in self._blocks.get(name, ())]
@@ -164,7 +181,7 @@ class Replay:
         return into
 
     def read(self, name: str, box: Box) -> torch.Tensor:
-        return self._fill(torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device="cpu"), name, box)
+        return self.fill(torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device="cpu"), name, box)
 
     def value(self, tensor: Deferred) -> torch.Tensor:
         name, meta = str(tensor._origin), tensor._meta
@@ -194,12 +211,12 @@ class Replay:
         name = str(tensor._origin)
         meta, whole = tensor._meta, self._forms[name].shape
         if meta.shape == into.shape == whole and meta.is_contiguous() and name not in self._edited:
-            self._fill(into, name, boxes.whole(whole))
+            self.fill(into, name, boxes.whole(whole))
             return True
         box, stride, _ = footprint(whole, meta)
         shape = boxes.shape_of(box)
         in_order = torch.empty_strided(tensor.shape, stride, device="meta").is_contiguous()
         alike = len({tuple(n for n in sizes if n != 1) for sizes in (shape, tensor.shape, into.shape)}) == 1
         if is_plain := in_order and alike and into.shape == tensor.shape and name not in self._edited:
-            self._fill(into.view(shape), name, box)
+            self.fill(into.view(shape), name, box)
         return is_plain

@@ -7,7 +7,7 @@ from modelexpress.errors import RefitError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.refit import names
 from modelexpress.refit.names import Publication
-from modelexpress.refit.run.run import Run
+from modelexpress.refit.run.stored import run_for
 from modelexpress.registry.client.catalog import identity_of, listed
 from modelexpress.serve.worker import Worker
 
@@ -28,7 +28,7 @@ def resolve(setting: str, identity: SourceIdentity, worker: Worker) -> Publicati
     if newest and served[newest]:
         return newest
     try:
-        return Run(run, worker).find(version or None).publication
+        return run_for(run, worker).find(version or None).publication
     except RefitError as error:
         peers = f"{newest} is served only by replicas with other settings" if newest else f"no replica serves {setting}"
         raise RefitError(

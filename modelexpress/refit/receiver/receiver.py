@@ -6,7 +6,7 @@ import multiprocessing.util
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ from modelexpress.refit.receiver.buffer import ReceiveBuffer
 from modelexpress.refit.receiver.deferred import Replay, Trace
 from modelexpress.refit.run.catalog import Catalog, Form
 from modelexpress.refit.run.run import Run, Version
+from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve import metrics
 from modelexpress.serve.worker import Worker
 from modelexpress.text import plain, size_text
@@ -47,17 +48,20 @@ class Receiver:
 
     def __init__(self, run: str, worker: Worker) -> None:
         self.run = Run(run, worker)
+        self.planned_for = ""  # The digest of the names and shapes.
         self.held: Publication | None = None
-        self._worker = worker
+        self.worker, self._memory = worker, StagingMemory(worker.settings.refit_device_bytes)
         self._forms: dict[str, Form] = {}
         self._needs: dict[str, list[Box]] = {}
+        self._only_copied: set[str] = set()
+        self._nbytes = 0
         self._catalog: Catalog | None = None
         self._buffers: list[ReceiveBuffer] = []
         self._blocks: defaultdict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
         self.close = multiprocessing.util.Finalize(None, self._free, exitpriority=1)
 
-    def is_planned(self, version: Version | None = None) -> bool:
-        return bool(self._forms) and (version is None or version.catalog.forms == self._forms)
+    def is_planned(self, version: Version) -> bool:
+        return version.catalog.forms_digest == self.planned_for
 
     @contextlib.contextmanager
     def planning(self, version: Version) -> Iterator[Tensors]:
@@ -69,25 +73,36 @@ class Receiver:
                 f"the model reads no tensor of {version.publication}. Publish them under the checkpoint's names."
             )
         self._free()
-        self._forms, self._needs = version.catalog.forms, needs
+        self._forms, self._needs, self.planned_for = version.catalog.forms, needs, version.catalog.forms_digest
+        self._only_copied = trace.only_copied()
+
+    def plan_whole(self, version: Version, names: Iterable[str]) -> None:
+        """For a caller that passes these tensors on to an engine in another process."""
+        self._free()
+        self._forms, self.planned_for = version.catalog.forms, version.catalog.forms_digest
+        self._needs, self._only_copied = {name: [boxes.whole(self._forms[name].shape)] for name in names}, set()
+
+    def read_whole(self, name: str, device: torch.device) -> torch.Tensor:
+        form = self._forms[name]
+        into = torch.empty(form.shape, dtype=form.dtype, device=device)
+        return Replay(self._forms, self._blocks, ()).fill(into, name, boxes.whole(form.shape))
 
     def pull(self, version: Version) -> Pulled:
         if not self.is_planned(version):
             raise RefitError(f"{version.publication} has other tensors than those that were planned for")
         started, self.held = time.monotonic(), None
         if version.catalog is not self._catalog:
+            self._free()
             self._lay_out(version.catalog)
+            self._catalog = version.catalog
         try:
-            answers = self._order(version)
-            results = on_each(lambda buffer: buffer.pull(version.publication, answers[buffer]), self._buffers)
+            by_source, delta_bytes = self._fetch(version)
         except RefitError as error:
             raise RefitError(plain(f"cannot pull {version.publication}: {error}")) from None
         self.held = version.publication
-        by_source = sum((received for received, _ in results), Counter[str]())
-        shard_bytes, delta_bytes = sum(buffer.nbytes for buffer in self._buffers), sum(size for _, size in results)
-        pulled = Pulled(shard_bytes, by_source, delta_bytes, time.monotonic() - started)
+        pulled = Pulled(shard_bytes := self._nbytes, by_source, delta_bytes, time.monotonic() - started)
         metrics.REFIT_SECONDS["pull"].observe(pulled.seconds)
-        relayed = sum(size for source, size in by_source.items() if not source.startswith("trainer rank"))
+        relayed = sum(size for source, size in by_source.items() if not source.startswith(("trainer rank", "the ")))
         sizes = map(size_text, (shard_bytes, by_source.total(), delta_bytes, relayed))
         line = 'pulled: run=%s version=%s shard="%s" received="%s" as_deltas="%s" relayed="%s" seconds=%.2f'
         log.info(line, self.run.name, version.publication.version, *sizes, pulled.seconds)
@@ -99,7 +114,8 @@ class Receiver:
         if not self.held:
             raise RefitError("no version has been pulled")
         # Other ranks' experts may be nearly all of the names, and passing them through an engine takes long.
-        replay = Replay(self._forms, self._blocks, lambda name: name in self._needs or not _ONE_EXPERT.search(name))
+        names = [name for name in self._forms if name in self._needs or not _ONE_EXPERT.search(name)]
+        replay = Replay(self._forms, self._blocks, names, self._only_copied)
         with contextlib.closing(replay):
             yield replay.tensors
 
@@ -107,15 +123,14 @@ class Receiver:
         """Whether what we have pulled of two tensors is the same."""
         if (self._forms[first], self._needs[first]) != (self._forms[second], self._needs[second]):
             return False
-        replay = Replay(self._forms, self._blocks, lambda name: False)
+        replay = Replay(self._forms, self._blocks, ())
         return all(torch.equal(replay.read(first, box), replay.read(second, box)) for box in self._needs[first])
 
     def forget_plan(self) -> None:
-        self._forms, self.held = {}, None
+        self.planned_for, self.held = "", None
 
     def _lay_out(self, catalog: Catalog) -> None:
         """Slices are grouped by who else is likely to need them: the same experts, the same slices, or everyone."""
-        self._free()
         groups: defaultdict[str, defaultdict[int, list[Cut]]] = defaultdict(lambda: defaultdict(list))
         for name, needed in self._needs.items():
             shape = self._forms[name].shape
@@ -123,11 +138,17 @@ class Receiver:
             kind = "experts" if _EXPERTS.search(name) or (len(shape) > 2 and not is_whole) else str(is_whole)
             for rank, cut in catalog.cuts(name, needed):
                 groups[kind][rank].append(cut)
-        self._buffers = [ReceiveBuffer(catalog, dict(cuts), self._worker) for cuts in groups.values()]
+        self._buffers = [ReceiveBuffer(catalog, dict(cuts), self.worker, self._memory) for cuts in groups.values()]
+        self._nbytes = sum(buffer.nbytes for buffer in self._buffers)
         for buffer in self._buffers:
             for name, box, block in buffer.blocks():
                 self._blocks[name].append((box, block))
-        self._catalog = catalog
+
+    def _fetch(self, version: Version) -> tuple[Counter[str], int]:
+        """The bytes by source, and how many of them were deltas."""
+        answers = self._order(version)
+        results = on_each(lambda buffer: buffer.pull(version.publication, answers[buffer]), self._buffers)
+        return sum((received for received, _ in results), Counter[str]()), sum(size for _, size in results)
 
     def _order(self, version: Version) -> dict[ReceiveBuffer, dict[int, pb.OrderResponse.Item]]:
         orders = {buffer: buffer.orders() for buffer in self._buffers}

@@ -11,6 +11,7 @@ import torch
 from modelexpress.errors import RefitError
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
+from modelexpress.refit import packing
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.slices import OwnedSlice
 
@@ -49,6 +50,10 @@ class Catalog:
             rest = boxes.without(rest, held)
         if rest:
             raise RefitError(f"no trainer rank has published {name}{boxes.text(rest[0])}")
+
+    @functools.cached_property
+    def forms_digest(self) -> str:
+        return packing.digest(repr(self.forms).encode())
 
     @functools.cached_property
     def overlaps(self) -> list[tuple[str, Box, list[tuple[int, int]]]]:

@@ -141,6 +141,13 @@ class Run:
             return self._with_leader(TrainerClient.status)
         return None
 
+    def has_replaced(self, publication: Publication) -> bool:
+        """Whether the trainer has published under that name again."""
+        if not (status := self.leaders_status()):
+            return False
+        is_another = status.version == publication.version and status.published_ms != publication.published_ms
+        return is_another or status.upcoming == publication.version
+
     @contextlib.contextmanager
     def hold_version(self, version: str, reader: str = "a rank", *, is_awaited: bool = True) -> Iterator[None]:
         """Holds back the trainer's next version. A failure reaches the trainer only if it `is_awaited`."""

@@ -5,43 +5,26 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from modelexpress.errors import LimitError, RefitError
 from modelexpress.identity.source import SourceIdentity
-from modelexpress.model.memory import host_buffer
-from modelexpress.model.weights import Weights
+from modelexpress.model.device.accelerator import accelerator_for
 from modelexpress.parts import boxes
-from modelexpress.refit import delta, packing
+from modelexpress.refit import packing
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.slices import OwnedSlice, is_whole, own_part, shared_copy
+from modelexpress.refit.staging import StagingMemory
+from modelexpress.refit.trainer.bundle import Bundle
 from modelexpress.refit.trainer.checksums import Checksums
-from modelexpress.serve.share import Shard, Share
 from modelexpress.serve.worker import Worker
 from modelexpress.wire import refit_pb2 as pb
 
 # Each rollout layout takes about one copy. The limit keeps readers from using up a trainer's memory.
 _MOST_COPIES, _SPARE_BYTES, _MOST_BUNDLES = 8, 64 << 20, 4096
-
-
-class _SliceBundle:
-    def __init__(self, cuts: list[Cut], nbytes: int) -> None:
-        self.cuts, self.nbytes = cuts, nbytes
-        self.lock = threading.Lock()
-        self.buffer: torch.Tensor | None = None
-        self.version = self.digest = self.delta_base = ""
-        self.item: pb.OrderResponse.Item | None = None  # Set while it is on offer.
-        self.offers = contextlib.ExitStack()
-
-    def withdraw(self) -> bool:
-        """Whether it was on offer."""
-        with self.lock:
-            self.offers.close()
-            item, self.item = self.item, None
-            return item is not None
 
 
 class TrainerStore:
@@ -54,10 +37,16 @@ class TrainerStore:
         self._lock = threading.Lock()
         self._copies: dict[OwnedSlice, torch.Tensor] = {}
         self._slices: list[OwnedSlice] = []
-        self._bundles: dict[str, _SliceBundle] = {}
+        self._bundles: dict[str, Bundle] = {}
+        self._memory = StagingMemory(worker.settings.refit_device_bytes)
         self._base = ""
         self._group_digests: defaultdict[str, dict[str, str]] = defaultdict(dict)  # By group, then by tensor.
         self._cut_digests: dict[Cut, str] = {}
+
+    @property
+    def copies(self) -> Mapping[OwnedSlice, torch.Tensor]:
+        """The next `fill` writes over them."""
+        return self._copies
 
     def announce(self, version: str) -> None:
         self.status.upcoming = version
@@ -71,7 +60,8 @@ class TrainerStore:
             self._withdraw()
             raise
         if (slices := list(self._copies)) != self._slices:
-            self._slices, self._bundles, self.inventory = slices, {}, packing.inventory_to_wire(slices)
+            self._keep_bundles({})
+            self._slices, self.inventory = slices, packing.inventory_to_wire(slices)
         self._base, self._cut_digests = base, {}
         self.status = pb.TrainerStatus(
             rank=self._rank,
@@ -92,9 +82,10 @@ class TrainerStore:
 
     def _digest_cuts(self, cuts: Sequence[Cut]) -> list[str]:
         """Every reader asks for the same, so each is digested once."""
-        known, checksums = self._cut_digests, Checksums()
-        for cut in set(cuts) - known.keys():
-            known[cut] = checksums.of(self._block(cut))
+        known = self._cut_digests
+        with contextlib.closing(Checksums()) as checksums:
+            for cut in set(cuts) - known.keys():
+                known[cut] = checksums.of(self._block(cut))
         return [known[cut] for cut in cuts]
 
     def _block(self, cut: Cut) -> torch.Tensor:
@@ -119,22 +110,30 @@ class TrainerStore:
                     raise RefitError(f"{name}{boxes.text(owned.box)} is given twice")
                 copy = spare.pop(owned, None)
                 with torch.inference_mode():
-                    self._copies[owned] = (_like(tensor) if copy is None else copy).copy_(tensor)
+                    self._copies[owned] = (self._memory.like(tensor) if copy is None else copy).copy_(tensor)
             if is_whole(value):
                 wholes.append((name, str(value.dtype), tuple(value.shape)))
             if self._world_size > 1 and (shared := shared_copy(value)):
                 self._group_digests[shared[0]][name] = checksums.of(shared[1])
+        for device in {copy.device for copy in self._copies.values()}:
+            accelerator_for(device).synchronize()
         return _digest_of(wholes)
 
     def _withdraw(self, upcoming: str = "") -> None:
         with self._lock:
             self.status = pb.TrainerStatus(rank=self._rank, world_size=self._world_size, upcoming=upcoming)
         # A bundle that nobody ordered in a whole version has lost its readers.
-        self._bundles = {key: bundle for key, bundle in self._bundles.items() if bundle.withdraw()}
+        self._keep_bundles({key: bundle for key, bundle in self._bundles.items() if bundle.withdraw()})
+
+    def _keep_bundles(self, kept: dict[str, Bundle]) -> None:
+        before, self._bundles = self._bundles, kept
+        for key in before.keys() - kept.keys():
+            before[key].close()
 
     def close(self) -> None:
         self._withdraw()
-        self._bundles, self._copies = {}, {}
+        self._keep_bundles({})
+        self._copies = {}
 
     def order(self, publish_id: str, items: Sequence[pb.OrderRequest.Item]) -> list[pb.OrderResponse.Item]:
         """Empty if the cuts of a bundle are needed."""
@@ -147,7 +146,8 @@ class TrainerStore:
         for item, bundle in zip(items, bundles, strict=True):
             with bundle.lock:
                 self._require(publish_id)
-                bundle.item = offered = bundle.item or self._pack(bundle)
+                version = self.status.version
+                bundle.item = offered = bundle.item or bundle.pack(version, self._base, self._slices, self._block)
                 fits = item.base and item.base == bundle.delta_base
                 answers.append(offered if fits else pb.OrderResponse.Item(whole=offered.whole))
         return answers
@@ -162,47 +162,18 @@ class TrainerStore:
             raise RefitError("the request names slices that it does not hold")
         return cuts
 
-    def _add(self, item: pb.OrderRequest.Item) -> _SliceBundle:
+    def _add(self, item: pb.OrderRequest.Item) -> Bundle:
         cuts = self._held_cuts(item.cuts)
-        if packing.digest(item.cuts) != item.key:
+        if not cuts or packing.digest(item.cuts) != item.key:
             raise RefitError("the order's key does not fit its slices")
-        bundle = _SliceBundle(cuts, packing.bundle_bytes(self._slices, cuts))
+        nbytes = packing.bundle_bytes(self._slices, cuts)
         room = _MOST_COPIES * sum(copy.nbytes for copy in self._copies.values()) + _SPARE_BYTES
-        if len(self._bundles) >= _MOST_BUNDLES or sum(p.nbytes for p in [*self._bundles.values(), bundle]) > room:
+        if len(self._bundles) >= _MOST_BUNDLES or nbytes + sum(b.nbytes for b in self._bundles.values()) > room:
             raise LimitError(f"it serves at most {_MOST_COPIES} rollout layouts and {_MOST_BUNDLES:,} bundles at once")
-        self._bundles[item.key] = bundle
+        buffer = self._memory.buffer(nbytes, self._block(cuts[0]).device)
+        self._bundles[item.key] = bundle = Bundle(cuts, buffer, (self._identity, self._rank), self._worker)
         return bundle
-
-    def _pack(self, bundle: _SliceBundle) -> pb.OrderResponse.Item:
-        old, base = bundle.buffer, bundle.digest if self._base and bundle.version == self._base else ""
-        bundle.version = bundle.delta_base = ""
-        bundle.buffer = new = host_buffer(bundle.nbytes) if old is None or base else old
-        with torch.inference_mode():
-            for cut, view in zip(bundle.cuts, packing.views(new, self._slices, bundle.cuts), strict=True):
-                view.copy_(self._block(cut))
-        item = pb.OrderResponse.Item(whole=self._offer(bundle, new))
-        if base and old is not None and (changes := delta.encode(old, new)) is not None:
-            item.delta.CopyFrom(self._offer(bundle, changes))
-            bundle.delta_base = base
-        bundle.version, bundle.digest = self.status.version, packing.digest(item.whole.piece_digests)
-        return item
-
-    def _offer(self, bundle: _SliceBundle, buffer: torch.Tensor) -> pb.OrderResponse.Offer:
-        weights = Weights({"bundle": buffer}, {})
-        bundle.offers.callback(weights.release)
-        shard = Shard(self._identity, self._rank, weights, weights.take_manifest())
-        share = Share(shard, self._worker)
-        bundle.offers.callback(share.withdraw)
-        endpoint, leases = share.relay()
-        leases.set_have((1 << shard.manifest.count) - 1)
-        return pb.OrderResponse.Offer(
-            worker_id=shard.worker_id, endpoint=endpoint, bytes=len(buffer), piece_digests=shard.manifest.piece_digests
-        )
 
 
 def _digest_of(items: Iterable[tuple[Any, ...]]) -> str:
     return packing.digest(repr(sorted(items)).encode())
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

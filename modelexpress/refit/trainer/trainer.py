@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from modelexpress import limits, p2p_pb2
 from modelexpress.errors import RefitError, SettingsError
@@ -19,6 +20,9 @@ from modelexpress.refit.slices import Slice, own_part
 from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.refit.trainer.store import TrainerStore
+from modelexpress.refit.trainer.upload import Uploads
+from modelexpress.refit.trainer.wrappers import unwrapped
+from modelexpress.registry import labels
 from modelexpress.registry.convert import to_wire
 from modelexpress.serve import metrics
 from modelexpress.serve.share import new_name
@@ -48,6 +52,7 @@ class Trainer:
         self.run, self.rank, self.world_size = names.checked("run", run), rank, world_size
         self.settings = settings = settings or Settings()
         self.version: str | None = None
+        self.forms_digest = ""  # Of the names and shapes of the version that `wait` last saw.
         self._repeats: Counter[str] = Counter()
         self._identity, self._worker_id = names.trainer_identity(self.run, world_size), new_name()
         with contextlib.ExitStack() as stack:
@@ -61,6 +66,9 @@ class Trainer:
             add_TrainerServiceServicer_to_server(service, worker.server.grpc)  # type: ignore[arg-type]
             self._endpoint = worker.server.listen()
             stack.callback(worker.heartbeat.keep_listed(self._records))
+            self._uploads = Uploads(self.run, worker) if settings.refit_store else None
+            if self._uploads:
+                stack.callback(self._uploads.finish)
             self._close = multiprocessing.util.Finalize(None, stack.pop_all().close, exitpriority=1)
 
     def __enter__(self) -> "Trainer":
@@ -75,23 +83,26 @@ class Trainer:
     def publish(
         self,
         version: str | int,
-        weights: Mapping[str, _Value] | Iterable[tuple[str, _Value]],
+        weights: nn.Module | Mapping[str, _Value] | Iterable[tuple[str, _Value]],
         *,
         base: str | int | None = None,
+        unwrap: bool = True,
     ) -> None:
-        """Copies this rank's shards to host memory, in place of the last version once nobody is pulling that.
-        The weights may change as soon as this returns. Readers that hold `base` get only the changes."""
+        """Copies this rank's shards, in place of the last version once nobody is pulling that. The weights may
+        change as soon as this returns. Readers that hold `base` get only the changes."""
         name, base_name = names.checked("version", version), "" if base is None else names.checked("base", base)
         self._repeats[name] += 1  # A call that fails counts too, or its retry would pass for the others' first.
         if not self._close.still_active():
             raise SettingsError("this Trainer is closed. Make a new one.")
+        weights = weights.state_dict() if isinstance(weights, nn.Module) else weights
         if not isinstance(weights, Iterable):
             raise SettingsError(f"weights must be a state dict or pairs of a name and a tensor, not {type(weights)}")
-        for key, value in weights.items() if isinstance(weights, Mapping) else ():
+        named = unwrapped if unwrap else iter
+        for key, value in named(weights.items()) if isinstance(weights, Mapping) else ():
             own_part(key, value, self.rank, self.world_size)  # So that bad input does not cost the last version.
         stream = iter(weights.items() if isinstance(weights, Mapping) else weights)
         try:
-            self._replace(name, stream, base_name)
+            self._replace(name, named(stream), base_name)
         except Exception:
             for _ in stream:  # A stream may run collectives, in which the other ranks wait for us.
                 pass
@@ -99,6 +110,8 @@ class Trainer:
 
     def _replace(self, name: str, weights: Iterable[tuple[str, _Value]], base: str) -> None:
         self._store.announce(name)
+        if self._uploads:
+            self._uploads.finish()
         if self.version is not None:
             try:
                 self._run.wait_for_readers(self.version)
@@ -110,13 +123,18 @@ class Trainer:
         self.version = name
         for status in self._run.exchange_statuses(self._store.status) if self.world_size > 1 else ():
             self._history.note(status)
+        if self._uploads:
+            self._uploads.begin(self._store.status, self._store.copies, base)
 
     def wait(self) -> None:
         """Returns once the latest version is visible and nobody is pulling it. Raises RefitError if the ranks do not
         cover it, or if a pull has failed since this rank last called it."""
         if self.version is None:
             raise RefitError("there is no version to wait for. Call publish first.")
-        publication = self._run.find(self.version).publication
+        version = self._run.find(self.version)
+        publication, self.forms_digest = version.publication, version.catalog.forms_digest
+        if self._uploads:
+            self._uploads.wait_for(publication)
         if failures := self._run.wait_for_readers(self.version, collector=self._worker_id):
             more = f"; and {len(failures) - _FAILURES_NAMED} more" if len(failures) > _FAILURES_NAMED else ""
             raise RefitError(
@@ -128,6 +146,8 @@ class Trainer:
         worker = p2p_pb2.WorkerMetadata(
             worker_rank=self.rank, status=p2p_pb2.SOURCE_STATUS_READY, worker_grpc_endpoint=self._endpoint
         )
+        if self.settings.refit_store:
+            worker.topology[labels.STORE] = self.settings.refit_store
         return (
             p2p_pb2.PublishMetadataRequest(identity=to_wire(identity), worker=worker, worker_id=worker_id),
             SyncRequest(

@@ -21,6 +21,7 @@ class Agents:
         self._lock = threading.RLock()
         self._serving: dict[Device, Agent] = {}
         self._unused: Agent | None = None
+        self._kept: dict[PieceStore, Agent | None] = {}  # Each with the agent of its last pull.
         if self.are_of_use_for(device):
             with contextlib.suppress(TransportError):
                 self._unused = Agent(settings, device, serving=False)
@@ -35,18 +36,40 @@ class Agents:
     def _device_for(self, store: PieceStore) -> Device:
         return self._device if store.device.is_host else store.device
 
+    def keep(self, store: PieceStore) -> None:
+        """Until `release`, the store stays registered between its shares and between its pulls."""
+        with self._lock:
+            self._kept.setdefault(store, None)
+
+    def is_kept(self, store: PieceStore) -> bool:
+        return store in self._kept
+
+    def release(self, store: PieceStore) -> None:
+        with self._lock:
+            if agent := self._kept.pop(store, None):
+                agent.close()
+            self.stop_serving(store)
+
+    def take_back(self, store: PieceStore, agent: Agent) -> bool:
+        """Whether we keep this agent, which must have no read under way, for the store's next pull."""
+        with self._lock:
+            if is_kept := store in self._kept and not self._kept[store]:
+                self._kept[store] = agent
+            return is_kept
+
     def serve(self, store: PieceStore) -> bytes:
         """Registers the store, and returns what a reader needs to reach it."""
         with self._lock:
             if (device := self._device_for(store)) not in self._serving:
                 self._serving[device] = Agent(self.settings, device, serving=True)
-            self._serving[device].register(store)
+            if store not in self._serving[device].stores:
+                self._serving[device].register(store)
             return self._serving[device].describe(store)
 
     def stop_serving(self, store: PieceStore) -> None:
         """The agent ends with its last store, since UCX may otherwise keep memory pinned that an engine wants back."""
         with self._lock:
-            if agent := self._serving.get(device := self._device_for(store)):
+            if store not in self._kept and (agent := self._serving.get(device := self._device_for(store))):
                 agent.deregister(store)
                 if not agent.stores and not self.keeps_idle_agent:
                     self._serving.pop(device).close()
@@ -54,7 +77,9 @@ class Agents:
     def for_pull(self, store: PieceStore) -> Agent:
         """Returns an agent that the caller must close, with the store registered."""
         with self._lock:
-            agent = None
+            if agent := self._kept.get(store):
+                self._kept[store] = None
+                return agent
             if (device := self._device_for(store)) is self._device:
                 agent, self._unused = self._unused, None
         agent = agent or Agent(self.settings, device, serving=False)
@@ -74,5 +99,7 @@ class Agents:
     def close(self) -> None:
         self.close_unused()
         with self._lock:
+            for store in list(self._kept):
+                self.release(store)
             while self._serving:
                 self._serving.popitem()[1].close()

@@ -107,7 +107,19 @@ class NixlReader:
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            if (agent := self._agent) and not self._users and not self.unfinished and self._hands_back(agent):
+                self._agent = None
             self.fence(self._agent)
+
+    def _hands_back(self, agent: Agent) -> bool:
+        """A source's keys may have changed by the next pull, so the agent forgets them."""
+        if not self._agents.is_kept(self.store):
+            return False
+        with contextlib.suppress(SourceError), agent.calling(SourceError, "forgetting a source"):
+            for source in set(self._sources.values()):
+                agent.native.invalidateRemoteMD(source)
+            return self._agents.take_back(self.store, agent)
+        return False
 
 
 class NixlLink:
@@ -133,7 +145,9 @@ class NixlLink:
         with reader.using(self._metadata):
             self._local = _descriptors(store.spans.address, ours, cut.span, cut.offset, cut.length)
         theirs = np.frombuffer(offer.addresses, "<i8"), np.array(offer.devices)[regions]
-        self._remote = _descriptors(*theirs, *overlap.places(cut), cut.length)
+        span, offset = overlap.places(cut)
+        self._remote = _descriptors(*theirs, span, offset, cut.length)
+        self._is_theirs_staged = overlap.placement.is_staged(span)  # For each of our fragments.
 
     def read(self, lane: int, pieces: Sequence[int]) -> Generator[Sequence[int], None, None]:
         for region, group in self._pieces.by_region(pieces):
@@ -162,11 +176,15 @@ class NixlLink:
             raise SourceError("reading over NIXL was stopped")
         with self._reader.using(self._metadata) as (agent, source):
             api, kind, done = agent.api, agent.memory_kind(self._reader.store.regions[region].device), False
+            # A refit may go from a GPU to the host, or the other way.
+            is_staged, their_kind = self._reader.store.regions[region].is_staged, kind
+            if self._is_theirs_staged[parts[0].start] != is_staged:
+                their_kind = api.DRAM_SEG if is_staged else api.VRAM_SEG
             try:
                 with agent.calling(ConnectionLostError, "reading over NIXL failed"):
                     local, remote = (
-                        api.nixlXferDList(kind, np.concatenate([rows[part] for part in parts]))
-                        for rows in (self._local, self._remote)
+                        api.nixlXferDList(memory, np.concatenate([rows[part] for part in parts]))
+                        for memory, rows in ((kind, self._local), (their_kind, self._remote))
                     )
                     handle = agent.native.createXferReq(api.NIXL_READ, local, remote, source, b"", agent.backends)
                     self._reader.unfinished.add(handle)

@@ -17,3 +17,15 @@ def start(stack):
         return replica.wait() if wait else replica
 
     return start
+
+
+@pytest.fixture
+def serve(stack, tmp_path_factory):
+    from tests.engines.sglang.server import Server
+
+    def serve(model, *flags, **options):
+        server = Server(model, flags, tmp_path_factory.mktemp("server") / "log", **options)
+        stack.callback(server.kill)
+        return server.wait()
+
+    return serve

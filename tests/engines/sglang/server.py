@@ -18,12 +18,14 @@ _HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer test"}
 PROMPTS = [[5, 17, 99, 3, 200, 41], list(range(10, 90))]
 
 
-def _launch(arguments, environment, log, fork):
+def _launch(arguments, environment, log, fork, before):
     os.setsid()
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(output, descriptor)
+    if before:
+        before()
     if not fork:
         os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments])
     # Each process that SGLang spawns would import it all again, which is most of a start.
@@ -44,15 +46,15 @@ def _free_ports():
 
 
 class Server:
-    def __init__(self, model, flags, log, fork=True, env=None):
+    def __init__(self, model, flags, log, fork=True, env=None, before=None):
         port, self._log = _free_ports(), log
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
         local = ["--host", "127.0.0.1", "--port", port, "--nccl-port", port + 1, "--skip-server-warmup"]
         local += ["--admin-api-key", "test", "--dist-init-addr", f"127.0.0.1:{port + 2}"]
         arguments = list(map(str, ["--model-path", model, *SMALL, "--disable-radix-cache", *local, *flags]))
         log.touch()
         environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": "0|0", **(env or {})}
-        self.process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork))
+        self.process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork, before))
         self.process.start()
 
     def wait(self):
@@ -68,8 +70,15 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def version(self):
+        return self._request("/model_info", None)["weight_version"]
+
     def post(self, path, **body):
-        request = urllib.request.Request(self._url + path, json.dumps(body).encode(), _HEADERS)
+        return self._request(path, json.dumps(body).encode())
+
+    def _request(self, path, data):
+        request = urllib.request.Request(self.url + path, data, _HEADERS)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
                 return json.load(reply)

@@ -10,21 +10,10 @@ import modelexpress as mx
 from modelexpress import p2p_pb2
 from tests.engines.leaving import READER, stop_in_mid_pull
 from tests.engines.sglang.ranks import DP_ATTENTION, PEERS
-from tests.engines.sglang.server import Server
 from tests.engines.vllm.checkpoints import make, sealed_and_weightless
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.sglang
-
-
-@pytest.fixture
-def serve(stack, tmp_path_factory):
-    def serve(model, *flags, **options):
-        server = Server(model, flags, tmp_path_factory.mktemp("server") / "log", **options)
-        stack.callback(server.kill)
-        return server.wait()
-
-    return serve
 
 
 def origins(server):

@@ -7,7 +7,6 @@ from typing import Any, cast
 import torch
 from torch import nn
 from vllm import envs
-from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
@@ -26,7 +25,7 @@ from modelexpress.engines.vllm.identity.facts import (
 )
 from modelexpress.engines.vllm.load import readers
 from modelexpress.engines.vllm.load.cpu import HeldPacking, refuse_opaque
-from modelexpress.engines.vllm.load.storage import Storage
+from modelexpress.engines.vllm.load.storage import PlaceholderLoader, Storage
 from modelexpress.engines.vllm.load.undo import BuildMarks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.errors import ModelExpressError, WeightsError
@@ -92,7 +91,7 @@ class VllmAdapter(Ranks):
         return weights, cast(Description, self.describe_loaded(weights))
 
     def _dummy_loader(self) -> Any:
-        return DummyModelLoader(type(self._config.load_config)(load_format="dummy"))
+        return PlaceholderLoader(type(self._config.load_config)(load_format="dummy"))
 
     def _prepare_with(self, load: Callable[[nn.Module, contextlib.ExitStack], None]) -> Weights:
         """What `load` puts on the stack lasts until the end of post-processing."""

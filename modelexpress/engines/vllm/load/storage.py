@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import BaseModelLoader, DummyModelLoader, get_model_loader
 from vllm.transformers_utils.repo_utils import resolve_revision
 
 from modelexpress.engines.identity.checkpoint import Checkpoint
@@ -39,6 +39,12 @@ def _is_main_checkpoint(config: Any, model_config: Any) -> bool:
     return bool(model_config.model == main.model)
 
 
+class PlaceholderLoader(DummyModelLoader):  # type: ignore[misc]
+    """vLLM's own, which our plugin does not lead back to us."""
+
+    load_model = BaseModelLoader.load_model
+
+
 class Storage(Checkpoint):
     def __init__(self, load_config: Any, model_config: Any, settings: StorageSettings, config: Any = None) -> None:
         self._load_config, self._model_config = load_config, model_config
@@ -65,7 +71,7 @@ class Storage(Checkpoint):
     def loader(self) -> Any:
         load_config = copy.copy(self._load_config)
         load_config.load_format = self.format
-        return get_model_loader(load_config)
+        return PlaceholderLoader(load_config) if self.format == "dummy" else get_model_loader(load_config)
 
     @property
     def choices(self) -> dict[str, object]:

@@ -6,10 +6,11 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from modelexpress.engines.refit.session import Session
 from modelexpress.engines.vllm import private
-from modelexpress.engines.vllm.ranks import LOST_RANK
-from modelexpress.engines.vllm.refit.driver import FAILURE_REPORT
+from modelexpress.engines.vllm.refit.driver import FAILURE_REPORT, PULL_REPORT
 from modelexpress.errors import ModelExpressError, RefitError
+from modelexpress.load.vote import LOST_RANK
 
 log = logging.getLogger(__name__)
 
@@ -17,13 +18,13 @@ _OURS = "_modelexpress_original"
 
 
 class WorkerFailures:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, session: Session) -> None:
         parallel = config.parallel_config
         self._worker = resolve_obj_by_qualname(parallel.worker_cls)
         self._execute_model = self._worker.execute_model
-        self.fault = ""  # Set while the model holds a mixture of two versions.
-        self.is_unchanged = False  # Whether the last update failed and left the version before it whole.
-        setattr(self._worker, FAILURE_REPORT, lambda worker: {"is_unchanged": self.is_unchanged})
+        self._session = session
+        setattr(self._worker, FAILURE_REPORT, lambda worker: {"is_unchanged": session.is_unchanged})
+        setattr(self._worker, PULL_REPORT, lambda worker: session.follower.progress())
         # vLLM's executor stops reading its workers' answers at the first failure, and would take the rest for
         # answers to later calls. The ranks fail together, so only the last one raises.
         is_last = parallel.rank % parallel.world_size == parallel.world_size - 1
@@ -39,7 +40,7 @@ class WorkerFailures:
             try:
                 method(worker, *args, **kwargs)
             except (ModelExpressError, ValueError) as error:
-                if not self.fault and hasattr(worker, private.FAILED_UPDATES.name):
+                if not self._session.fault and hasattr(worker, private.FAILED_UPDATES.name):
                     private.FAILED_UPDATES.of(worker).discard(False)
                 if self._raises or (isinstance(error, ModelExpressError) and error.kind == LOST_RANK):
                     raise
@@ -50,14 +51,11 @@ class WorkerFailures:
 
     def refuse_to_serve(self, fault: str) -> None:
         """A replica that is resumed with a mixture of two versions stops, rather than answer from it."""
-        self.fault, execute_model = fault, self._execute_model
+        execute_model = self._execute_model
 
         def refuse(worker: Any, scheduler_output: Any) -> Any:
             if scheduler_output.total_num_scheduled_tokens:
                 raise RefitError(f"{fault}, so this replica holds a mixture of weights and cannot serve")
             return execute_model(worker, scheduler_output)
 
-        self._worker.execute_model = refuse
-
-    def serve(self) -> None:
-        self.fault, self._worker.execute_model = "", self._execute_model
+        self._worker.execute_model = refuse if fault else execute_model

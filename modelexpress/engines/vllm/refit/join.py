@@ -1,6 +1,7 @@
 """Starts a replica at its run's version: from peers, else from the trainer, and never from the checkpoint."""
 
 import contextlib
+import functools
 import logging
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from modelexpress.engines.process import process
+from modelexpress.engines.refit.plan import for_main_model, plan_models
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.load.storage import AtVersion
 from modelexpress.engines.vllm.ranks import Ranks
@@ -18,7 +20,9 @@ from modelexpress.load.target import Agreement
 from modelexpress.refit.names import Publication
 from modelexpress.refit.receiver.latest import resolve
 from modelexpress.refit.receiver.receiver import Receiver
-from modelexpress.refit.run.run import Run, Version
+from modelexpress.refit.receiver.stored import receiver_for
+from modelexpress.refit.run.run import Version
+from modelexpress.refit.run.stored import run_for
 from modelexpress.settings import StorageSettings
 
 log = logging.getLogger(__name__)
@@ -69,7 +73,7 @@ class _Trainer(AtVersion):
             ) from None
 
     def _find(self) -> Version:
-        version = Run(self._publication.run, process.worker()).find(self._publication.version)
+        version = run_for(self._publication.run, process.worker()).find(self._publication.version)
         if version.publication != self._publication:
             raise RefitError("it has since published other weights under that name")
         return version
@@ -92,13 +96,13 @@ class _TrainerLoader(BaseModelLoader):  # type: ignore[misc]
         """There are no files."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        receiver = Receiver(self._version.publication.run, process.worker())
+        receiver = receiver_for(self._version.publication.run, process.worker())
         self._pulled.callback(receiver.close)
         self._agree.on(lambda: self._pull(receiver, model))
-        model.load_weights(iter(self._pulled.enter_context(receiver.tensors())))
+        model.load_weights(iter(for_main_model(self._pulled.enter_context(receiver.tensors()))))
 
     def _pull(self, receiver: Receiver, model: nn.Module) -> None:
-        planned = plan(receiver, self._version, model)
+        planned = plan_models(receiver, self._version, functools.partial(plan, model, self._version, "", ()))
         with receiver.run.hold_version(self._version.publication.version, is_awaited=False):
             receiver.pull(self._version)
         planned.check(receiver)

@@ -3,27 +3,23 @@
 import contextlib
 import functools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
 from modelexpress.engines.process import process
+from modelexpress.engines.refit.plan import MetaWrites, Plan, layer_of, require_filled
 from modelexpress.engines.vllm import private
-from modelexpress.errors import RefitError
-from modelexpress.refit.receiver.deferred import origins, written
-from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
 
-_NAMED = 3
 # Persistent buffers that vLLM's models compute or give a default. Any other may hold a checkpoint's values.
 _CONSTANT_BUFFER = re.compile(
     r"position_ids|pos_enc|summary_idxs|fb|window|beta|eps|zero_bias|[kv]_scale|num_batches_tracked"
@@ -31,51 +27,28 @@ _CONSTANT_BUFFER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Plan:
-    kept: list[str]  # Parameters and buffers that keep the values they had.
-    tied: list[list[str]]  # Tensors of the version that end in one parameter.
-    writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
-    idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
-
-    def check(self, receiver: Receiver) -> None:
-        for first, *others in self.tied:
-            if different := [name for name in others if not receiver.are_equal(first, name)]:
-                raise RefitError(
-                    f"{first} and {different[0]} differ, but vLLM tied them when it started. "
-                    "Set tie_word_embeddings to false in the model's config."
-                )
-
-
-def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str = "") -> Plan:
-    """Changes nothing in the model, but must not run beside a forward pass."""
+def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
+    """Changes nothing in the model, but must not run beside a forward pass. It needs no values for the `borrowed`."""
     process.require_awake()  # Loaders read the expert map.
     live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     writes = _Writes()
-    with receiver.planning(version) as tensors, _as_in_checkpoint(model, writes), torch.no_grad():
+    with _as_in_checkpoint(model, writes), torch.no_grad():
         with writes:
             type(model).load_weights(model, iter(tensors))  # type: ignore[attr-defined]
         twins = dict(model.named_parameters(remove_duplicate=False))
         # Tied parameters have a twin each, and filling one fills both.
         sources: defaultdict[object, set[frozenset[str]]] = defaultdict(set)
         for name, twin in twins.items():
-            if _is_filled(_layer_of(model, name), twin, writes):
+            if _is_filled(layer_of(model, name), twin, writes):
                 sources[live.get(name, name)].add(writes.origins(twin))
-        unfilled = [name for name in twins if live.get(name, name) not in sources]
-        unfilled = [name for name in unfilled if not is_deferred_attention_layer(_layer_of(model, name))]
+        unfilled = [name for name in twins if live.get(name, name) not in sources and name not in borrowed]
+        unfilled = [name for name in unfilled if not is_deferred_attention_layer(layer_of(model, name))]
         kept = [name for name in unfilled if not writes.by_row(twins[name])]
         # A layer that gets anything is built anew, and cannot keep one of its parameters.
-        lost = {name for name in kept if any(map(writes.by_row, _layer_of(model, name).parameters(recurse=False)))}
+        lost = {name for name in kept if any(map(writes.by_row, layer_of(model, name).parameters(recurse=False)))}
         idle = [name for name, twin in _persistent_buffers(model) if not writes.by_row(twin)]
         stale = [name for name in idle if not _CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
-        if lacking := [
-            name for name in [*unfilled, *stale] if name in lost or not (optional and re.search(optional, name))
-        ]:
-            more = f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
-            raise RefitError(
-                f"{version.publication} does not fill {', '.join(lacking[:_NAMED])}{more}. "
-                "Publish every tensor of the checkpoint, frozen ones and buffers too."
-            )
+        require_filled(version, [*unfilled, *stale], optional, lost)
     tied = [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1]
     return Plan(kept + stale, tied, writes.some_are_direct, idle)
 
@@ -83,14 +56,10 @@ def plan(receiver: Receiver, version: Version, model: nn.Module, optional: str =
 def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Attention layers derive their own, and no loader fills an expert map."""
     for name, buffer in model.named_buffers():
-        layer, own_name = _layer_of(model, name), name.rpartition(".")[2]
+        layer, own_name = layer_of(model, name), name.rpartition(".")[2]
         is_map = own_name in meta.SKIP_TENSORS and "expert" in own_name
         if own_name not in layer._non_persistent_buffers_set and not is_map and not is_deferred_attention_layer(layer):
             yield name, buffer
-
-
-def _layer_of(model: nn.Module, parameter: str) -> nn.Module:
-    return model.get_submodule(parameter.rpartition(".")[0])
 
 
 @contextlib.contextmanager
@@ -112,11 +81,9 @@ def _as_in_checkpoint(model: nn.Module, writes: "_Writes") -> Iterator[None]:
             vars(layer).update(before)
 
 
-class _Writes(TorchDispatchMode):
+class _Writes(MetaWrites):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._views: defaultdict[int, set[tuple[int, torch.Size, tuple[int, ...]]]] = defaultdict(set)
-        self._origins: defaultdict[int, set[str]] = defaultdict(set)
+        super().__init__()
         self._loader_depth, self.some_are_direct = 0, False
 
     def twin(self, tensor: torch.Tensor) -> Any:
@@ -134,23 +101,9 @@ class _Writes(TorchDispatchMode):
         twin.weight_loader = weight_loader
         return twin
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for view in written(func, args, kwargs or {}) if func._schema.is_mutable else ():
-            if view.is_meta:
-                self.some_are_direct |= not self._loader_depth
-                self._views[view.untyped_storage()._cdata].add((int(view.storage_offset()), view.shape, view.stride()))
-                self._origins[view.untyped_storage()._cdata].update(origins(args))
-        return func(*args, **kwargs or {})
-
-    def origins(self, tensor: torch.Tensor) -> frozenset[str]:
-        return frozenset(self._origins[tensor.untyped_storage()._cdata])
-
-    def by_row(self, tensor: torch.Tensor) -> Counter[int]:
-        """The number of elements written, by the row in which each write starts."""
-        counts: Counter[int] = Counter()
-        for offset, shape, _ in self._views[tensor.untyped_storage()._cdata]:
-            counts[offset // max(tensor.stride(0), 1) if tensor.ndim else 0] += shape.numel()
-        return counts
+    def note(self, view: torch.Tensor, sources: list[str]) -> None:
+        self.some_are_direct |= not self._loader_depth
+        super().note(view, sources)
 
 
 def _is_filled(layer: nn.Module, twin: torch.Tensor, writes: _Writes) -> bool:
@@ -163,4 +116,4 @@ def _is_filled(layer: nn.Module, twin: torch.Tensor, writes: _Writes) -> bool:
     config = layer.moe_config
     sizes = config.hidden_dim, config.intermediate_size_per_partition
     is_padded = sizes != (config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded)
-    return is_padded and len(counts) in (1, len(twin)) and len(set(counts.values())) == 1
+    return is_padded and writes.fills_all_experts_alike(twin)

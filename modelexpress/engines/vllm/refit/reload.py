@@ -16,10 +16,10 @@ from vllm.model_executor.model_loader.reload.utils import get_layer_tensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.patching import replaced
+from modelexpress.engines.refit.plan import Plan
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.fields import MOVES_EXPERTS
 from modelexpress.engines.vllm.refit.cpu_reload import refuse_unreloadable_kernels, repacking
-from modelexpress.engines.vllm.refit.planning import Plan
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import written
 from modelexpress.refit.receiver.receiver import Tensors

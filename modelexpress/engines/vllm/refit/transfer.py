@@ -1,41 +1,50 @@
 """The `modelexpress` weight-transfer back end."""
 
 import contextlib
-import logging
-import re
-import time
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, fields
 from typing import Any
+from urllib.parse import urlencode
 
 import torch
 from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from modelexpress.engines.process import process
+from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_main_model, plan_models
+from modelexpress.engines.refit.session import Session
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
-from modelexpress.engines.vllm.refit import reload
+from modelexpress.engines.vllm.refit import planning, reload
 from modelexpress.engines.vllm.refit.failures import WorkerFailures
-from modelexpress.engines.vllm.refit.follower import Follower
 from modelexpress.engines.vllm.refit.versions import Versions
-from modelexpress.errors import ModelExpressError, RefitError, SettingsError
-from modelexpress.load.target import Agreement
+from modelexpress.errors import SettingsError
 from modelexpress.refit import names
-from modelexpress.refit.names import Publication
-from modelexpress.serve import metrics
+from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.refit.run.run import Version
+from modelexpress.refit.run.stored import store_of_trainer
 from modelexpress.settings import Settings
 
-log = logging.getLogger(__name__)
-
-# A rank that runs out of time must get to say so before the others give up on it.
-_VOTE_MARGIN_SECONDS = 5
+# The keys of NVIDIA's package that tune its local checkpoints and leases, which we do not have.
+_UNNEEDED = (
+    *("initial_serving_version_id", "initial_base_version_id", "seed_checkpoint_path", "refit_checkpoint_dir"),
+    *("refit_checkpoint_max_size_gb", "registration_ttl_seconds", "lease_ttl_seconds", "max_transfer_attempts"),
+    *("max_replay_chain_length", "rpc_timeout_seconds"),
+)
 
 
 @dataclass
 class ModelExpressWeightTransferInitInfo(WeightTransferInitInfo):  # type: ignore[misc]
-    run: str = ""  # MX_RUN's by default.
+    run: str = ""  # MX_RUN's by default, or else the model's name.
     version_id: str | int | None = None  # To pull in the background.
     optional: str = ""  # A pattern for the parameters that a version need not fill.
+    forms: str = ""  # The digest of that version's names and shapes.
+    # These are as in NVIDIA's package.
+    model_name: str | None = None
+    server_url: str | None = None
+    object_storage_type: str | None = None
+    object_storage_endpoint_url: str | None = None
+    object_storage_region_name: str | None = None
 
 
 @dataclass
@@ -46,101 +55,90 @@ class ModelExpressWeightTransferUpdateInfo(WeightTransferUpdateInfo):  # type: i
 class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = ModelExpressWeightTransferInitInfo
     update_info_cls = ModelExpressWeightTransferUpdateInfo
-    supports_draft_weight_update = False
+    supports_draft_weight_update = False  # A draft is updated together with its main model.
 
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
-        install_hooks(vllm_config)  # To hear of sleep, whichever loader built the model.
-        self._failures = WorkerFailures(vllm_config)
-        self._follower: Follower | None = None
+        install_hooks(vllm_config)  # To hear of sleep and of the draft, whichever loader built the model.
+        self.draft: nn.Module | None = None
+        self._session = Session(self)
+        self._failures = WorkerFailures(vllm_config, self._session)
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> ModelExpressWeightTransferInitInfo:
+        known = {each.name for each in fields(self.init_info_cls)}
+        if unknown := sorted(init_dict.keys() - known - set(_UNNEEDED)):
+            remedy = "A trainer must send with modelexpress too, and not over NCCL"
+            raise SettingsError(f"Invalid init_info: the modelexpress back end has no {unknown[0]}. {remedy}.")
+        return self.init_info_cls(**{name: value for name, value in init_dict.items() if name in known})
 
     def init_transfer_engine(self, init_info: ModelExpressWeightTransferInitInfo) -> None:
         """Names the run, and may start a pull while the engine serves, since it opens no update in vLLM."""
-        self._agreement(across_dp=False).on(lambda: self._follow(init_info))
-
-    def _agreement(self, *, across_dp: bool) -> Agreement:
-        timeout = Settings().refit_timeout + _VOTE_MARGIN_SECONDS
-        return Agreement(Ranks(self.vllm_config, self.model_config, timeout, across_dp=across_dp), "failed")
+        self._session.agreement(is_serving=True).on(lambda: self._follow(init_info))
 
     def _follow(self, info: ModelExpressWeightTransferInitInfo) -> None:
-        run = names.checked("run", info.run or Settings().run.partition("@")[0])
-        try:
-            re.compile(info.optional)
-        except (re.error, TypeError) as error:
-            raise SettingsError(f"optional must be a regular expression: {error}") from None
-        if not self._follower or (self._follower.receiver.run.name, self._follower.optional) != (run, info.optional):
-            self.shutdown()
-            reload.refuse_unreloadable(self.vllm_config, self.model, self.device)
-            rank = Ranks(self.vllm_config, self.model_config).worker_rank()
-            self._follower = Follower(run, self.model, info.optional, f"rank {rank}")
+        settings = Settings(server_address=info.server_url) if info.server_url else Settings()
+        run = info.run or (not info.model_name and settings.run.partition("@")[0])
+        run = run or names.run_of_model(info.model_name or self.model_config.model)
+        store = ""
+        if info.object_storage_type and not settings.refit_store:
+            options = {"endpoint": info.object_storage_endpoint_url, "region": info.object_storage_region_name}
+            query = urlencode({name: value for name, value in options.items() if value})
+            store = f"{store_of_trainer(run, process.worker(settings)).partition('?')[0]}?{query}"
+        self._session.follow(run, info.optional, settings, store)
         if info.version_id is not None:
-            self._follower.prefetch(names.checked("version_id", info.version_id))
-
-    @property
-    def _following(self) -> Follower:
-        if not self._follower:
-            raise RefitError("no run is named. Call init_weight_transfer_engine with one first.")
-        return self._follower
+            self._session.follower.prefetch(names.checked("version_id", info.version_id), info.forms)
 
     def start_weight_update(self) -> None:
         """Nothing changes before every rank has pulled."""
 
     def receive_weights(self, update_info: ModelExpressWeightTransferUpdateInfo) -> None:
         """Also installs, since vLLM 0.32 cannot start another update after a failure in `finish_weight_update`."""
-        self._failures.is_unchanged = False
-        agree, name = self._agreement(across_dp=True), update_info.version_id
-        try:
-            chosen = agree.on_text(lambda: self._pulled(name).revision)
-            publication = agree.on(lambda: self._holding(chosen))
-        except ModelExpressError as error:
-            metrics.REFITS["failed"].inc()
-            process.check("a failed update", only_withdrawn=True)
-            self._failures.is_unchanged = not self._failures.fault
-            state = self._failures.fault or "the weights are unchanged"
-            raise RefitError(f"version {name} was not installed, and {state}: {error}", kind=error.kind) from None
-        started, process.version = time.monotonic(), publication
-        self._failures.refuse_to_serve(f"the install of {publication} failed")
-        try:
-            with metrics.REFIT_SECONDS["install"].time():
-                agree.on(self._install)
-        except ModelExpressError as error:
-            metrics.REFITS["failed"].inc()
-            raise RefitError(
-                f"the install of {publication} failed, and this replica must not serve until an update succeeds: "
-                f"{error}",
-                kind=error.kind,
-            ) from None
-        self._failures.serve()
-        metrics.REFITS["installed"].inc()
-        log.info(
-            "installed: run=%s version=%s seconds=%.2f",
-            publication.run,
-            publication.version,
-            time.monotonic() - started,
-        )
+        publication = self._session.update(update_info.version_id)
         # The digests are taken now, since anything may happen to the weights before the driver's next call.
         if versions := Versions.of(self.model):
-            versions.share(self.model, process.worker(), publication, self._following.plan.kept)
-
-    def _pulled(self, name: str | int) -> Publication:
-        process.require_awake()
-        return self._following.pulled(names.checked("version_id", name))
-
-    def _holding(self, revision: str) -> Publication:
-        if not (publication := self._following.receiver.held) or publication.revision != revision:
-            raise RefitError("the ranks pulled different publications under that name. Update again.")
-        return publication
-
-    def _install(self) -> None:
-        follower, versions = self._following, Versions.of(self.model)
-        with versions.reloading() if versions else contextlib.nullcontext(), follower.receiver.tensors() as tensors:
-            reload.install(self.model, self.model_config, self.device, tensors, follower.plan)
-        torch.accelerator.synchronize()
+            follower = self._session.follower
+            versions.share(follower.receiver.worker, publication, follower.plan.kept)
 
     def finish_weight_update(self) -> None:
         """The version was installed and shared in `receive_weights`."""
 
     def shutdown(self) -> None:
-        follower, self._follower = self._follower, None
-        if follower:
-            follower.close()
+        self._session.close()
+
+    # The rest is what the session asks of an engine.
+
+    def voters(self, timeout: float, *, is_serving: bool) -> Ranks:
+        return Ranks(self.vllm_config, self.model_config, timeout, across_dp=not is_serving)
+
+    def begin_following(self) -> str:
+        reload.refuse_unreloadable(self.vllm_config, self.model, self.device)
+        return f"rank {Ranks(self.vllm_config, self.model_config).worker_rank()}"
+
+    def plan(self, receiver: Receiver, version: Version, optional: str) -> Plan:
+        main = functools.partial(planning.plan, self.model, version, optional, ())
+        if (draft := self.draft) is None:
+            return plan_models(receiver, version, main)
+
+        def plan_draft(tensors: Any) -> Plan:
+            reload.refuse_unreloadable(self.vllm_config, draft, self.device)
+            return planning.plan(draft, version, optional, borrowed_by(draft, self.model), tensors)
+
+        is_built_in = self._draft_config.model == self.model_config.model
+        return plan_models(receiver, version, main, [plan_draft], are_built_in=is_built_in)
+
+    @property
+    def _draft_config(self) -> Any:
+        return self.vllm_config.speculative_config.draft_model_config
+
+    def install(self, receiver: Receiver, plan: Plan) -> None:
+        versions = Versions.of(self.model)
+        with versions.reloading() if versions else contextlib.nullcontext(), receiver.tensors() as tensors:
+            # The draft comes first, so that the layers which it borrows end with the main model's values.
+            for draft_plan in plan.drafts.values():
+                process.drop_shares_of(self.draft)
+                reload.install(self.draft, self._draft_config, self.device, for_draft(tensors), draft_plan)
+            reload.install(self.model, self.model_config, self.device, for_main_model(tensors), plan)
+        torch.accelerator.synchronize()
+
+    def refuse_to_serve(self, fault: str) -> None:
+        self._failures.refuse_to_serve(fault)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from modelexpress.engines.patching import Arguments, Hooks
+from modelexpress.engines.refit.driver import INCOMPLETE
 from modelexpress.engines.vllm import private
-from modelexpress.engines.vllm.refit.driver import INCOMPLETE
 from modelexpress.errors import SettingsError
 from modelexpress.settings import environment
 

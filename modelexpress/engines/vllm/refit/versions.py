@@ -61,7 +61,8 @@ class Versions:
             self._first = FirstLoad(weights.layout, places, tables)
 
     def attach(self, model: nn.Module) -> None:
-        vars(model)[_ATTRIBUTE] = self
+        self.model = model
+        vars(model)[_ATTRIBUTE] = process.versions = self
 
     @contextlib.contextmanager
     def _noting_obstacle(self) -> Iterator[None]:
@@ -82,7 +83,7 @@ class Versions:
                 with self._noting_obstacle():
                     self._weights = attempt(lambda: self._adapter.rediscover(self._first))
 
-    def share(self, model: nn.Module, worker: Worker, publication: Publication, kept: list[str]) -> None:
+    def share(self, worker: Worker, publication: Publication, kept: list[str]) -> None:
         """A version names the weights only if no parameter has `kept` older values."""
         weights, self._weights = self._weights, None
         if weights is None or kept:
@@ -95,7 +96,7 @@ class Versions:
             summary.shard, summary.experts = adapter.describe()
             shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints(whole=True))
             share = worker.offer(shard, summary)
-            process.watch(model, worker, share, lambda: install_hooks(self._config), warms_up=False)
+            process.watch(self.model, worker, share, lambda: install_hooks(self._config), warms_up=False)
             self._share = share
 
         try:

@@ -2,12 +2,14 @@
 for its worker extension, which passes each batch straight to the live model's `load_weights`."""
 
 import asyncio
+import functools
 
 import pytest
 import torch.distributed as dist
 from safetensors.torch import load_file
 
 from modelexpress.frameworks.nemo_rl_refit import CheckpointEngine
+from tests.engines.vllm.training import REFIT
 from tests.support.processes import RemoteError, finish_all
 
 pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
@@ -26,8 +28,8 @@ def keep_weights_plain():
     utils.dispatch_cpu_unquantized_gemm = plain
 
 
-def connect(rank, topology, first=0):
-    rank.engine = CheckpointEngine(**KEYS)
+def connect(rank, topology, first=0, **keys):
+    rank.engine = CheckpointEngine(**KEYS, **keys)
     rank.engine.init_rollout_process_group(rollout_rank=first + dist.get_rank(), **topology)
 
 
@@ -89,3 +91,21 @@ def test_after_one_rank_fails_to_install_the_other_replica_does_not_generate(che
     for replica in replicas:
         with pytest.raises(RemoteError, match="must not generate until a refit succeeds"):
             replica.answers()
+
+
+def test_a_worker_goes_on_sharing_and_a_replica_joins_from_it(checkpoint, registry, start, stack):
+    replica = start(checkpoint("dense"), load_format="dummy", **REFIT)
+    stack.callback((policy := CheckpointEngine(**KEYS, run="run")).finalize)
+    topology = {"train_world_size": 1, "rollout_world_size": 1, "metadata": [policy.prepare()]}
+    policy.init_policy_process_group(worker_rank=0, **topology)
+    replica.run(functools.partial(connect, run="run"), topology)
+    for seed, lacking in [(1, "model.norm.weight"), (1, ""), (2, "")]:
+        pulling = replica.ranks[0].begin("run", receive)
+        weights = load_file(checkpoint("dense", seed) / "model.safetensors")
+        asyncio.run(policy.send_weights(pair for pair in weights.items() if pair[0] != lacking))
+        pulling.finish()
+    assert next(line for line in replica.log()[0] if "not shared" in line).endswith("leaves out model.norm.weight")
+    policy.finalize()
+    joiner = start(checkpoint("dense"), load_format="dummy", env={"MX_RUN": "run"}, **REFIT)
+    assert "origin=peer" in joiner.load_lines()[0][0]
+    assert joiner.answers() == replica.answers() == start(checkpoint("dense", 2), load_format="auto").answers()

@@ -7,8 +7,11 @@ import types
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 import modelexpress as mx
+import modelexpress_rl as rl
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.checkpoints import without_weights
 from tests.engines.vllm.load.test_generation import TP2_EP, flip_bits, origins
@@ -87,8 +90,8 @@ def test_packed_and_derived_tensors_are_redone_and_shared(kind, options, checkpo
         assert each.answers() == first
 
 
-def test_an_engine_with_dummy_weights_and_another_loader(checkpoint, trainers, start, expected):
-    replica = start(checkpoint("tied"), load_format="dummy", **REFIT)
+def test_an_engine_with_another_loader(checkpoint, trainers, start, expected):
+    replica = start(checkpoint("tied"), load_format="auto", **REFIT)
     publish(trainers(1), 1, checkpoint("tied", 2))
     replica.run(prefetch, None)
     replica.run(update, 1)
@@ -138,7 +141,7 @@ def test_the_old_version_serves_during_a_pull_and_after_it_fails(checkpoint, reg
 
 
 def is_pulling(rank):
-    return not rank.worker.weight_transfer_engine._follower._last.done()
+    return rank.worker.modelexpress_pull_report()["is_pulling"]
 
 
 def publish_on(rank, version, folder):
@@ -197,8 +200,6 @@ def test_a_version_that_lacks_a_tensor_is_refused(checkpoint, trainers, start):
         group, 3, checkpoint("moe"), leave_out=[f"model.layers.0.mlp.experts.{n}.down_proj.weight" for n in range(8)]
     )
     replica.run(functools.partial(prefetch, optional="layernorm|w2_weight"), 3)
-    with pytest.raises(mx.RefitError, match="other tensors than the last"):
-        group[0].wait()
     assert re.search("unchanged: .* does not fill [^ ]*w2_weight", replica.run(failure_of_update, 3)[0])
 
 
@@ -277,3 +278,70 @@ def test_the_checkpoint_is_never_served_in_place_of_a_run(options, message, chec
     publish(trainers(1), 1, checkpoint("dense", 2))
     with pytest.raises(RemoteError, match=message):
         start(checkpoint("dense"), **options)
+
+
+def test_a_version_with_one_name_fewer_is_planned_again(checkpoint, trainers, start, expected):
+    replica, (trainer,) = start(checkpoint("tied"), **REFIT), trainers(1)
+    first = replica.answers()
+    trainer.publish(1, transformers.AutoModelForCausalLM.from_pretrained(checkpoint("tied", 2)).state_dict())
+    refit(replica, 1)
+    assert replica.answers() != first
+    trainer.publish(2, transformers.AutoModelForCausalLM.from_pretrained(checkpoint("tied")).named_parameters())
+    refit(replica, 2)
+    trainer.wait()
+    assert replica.answers() == first
+    trainer.publish(3, {"unheard.of": torch.ones(1)})
+    assert re.search("unchanged: the engine cannot load .*unheard", replica.run(failure_of_update, 3)[0])
+
+
+def what_the_draft_computes(rank):
+    """Its linear layers are packed, so they are run."""
+    draft, found = rank.worker.get_draft_model(), {}
+    for name, layer in draft.named_modules():
+        if hasattr(layer, "cpu_linear") and hasattr(layer, "input_size"):
+            found[name] = layer.cpu_linear(torch.ones(1, layer.input_size).bfloat16(), layer.weight, None).tolist()
+    return found | {name: each.float().sum().item() for name, each in draft.named_parameters() if each.ndim == 1}
+
+
+def test_a_draft_is_refitted_with_its_model(checkpoint, trainers, start):
+    def with_draft(seed, **options):
+        draft = {"method": "eagle", "model": str(checkpoint("eagle", seed)), "num_speculative_tokens": 2}
+        return start(checkpoint("dense", seed), speculative_config=draft, **options)
+
+    replica, fresh, (trainer,) = with_draft(1, **REFIT), with_draft(2, load_format="auto"), trainers(1)
+    before, main = replica.run(what_the_draft_computes), load_file(checkpoint("dense", 2) / "model.safetensors")
+    trainer.publish(1, main)
+    refit(replica, 1)
+    assert replica.run(what_the_draft_computes) == before != fresh.run(what_the_draft_computes)
+    draft = {f"draft.{name}": t for name, t in load_file(checkpoint("eagle", 2) / "model.safetensors").items()}
+    trainer.publish(2, main | {name: tensor for name, tensor in draft.items() if "fc" not in name})
+    assert re.search("unchanged: for the draft, .* does not fill model.fc", replica.run(failure_of_update, 2)[0])
+    trainer.publish(3, main | draft)
+    refit(replica, 3)
+    assert (replica.run(what_the_draft_computes), replica.answers()) == (
+        fresh.run(what_the_draft_computes),
+        fresh.answers(),
+    )
+
+
+def initialise_as_upstream(rank, server_url):
+    info = {"model_name": "a model", "server_url": server_url, "object_storage_type": "S3", "lease_ttl_seconds": None}
+    rank.worker.init_weight_transfer_engine({**info, "initial_base_version_id": "0", "seed_checkpoint_path": "/seed"})
+
+
+def test_upstreams_trainer_updates_an_engine_through_a_store(checkpoint, registry, start, stack, tmp_path):
+    replica = start(checkpoint("dense"), **REFIT)
+    first, store = (
+        replica.answers(),
+        rl.ObjectStorageConfig(rl.ObjectStorageType.S3, str(tmp_path / "store"), "0", "/seed"),
+    )
+    config = rl.ModelExpressTrainerConfig(model_name="a model", object_storage=store)
+    trainer = stack.enter_context(rl.ModelExpressTrainerClient.initialize(config))
+    replica.run(initialise_as_upstream, trainer.server_url)
+    for seed in (2, 1):
+        buckets = [[pair] for pair in load_file(checkpoint("dense", seed) / "model.safetensors").items()]
+        trainer.stage_shard(version=rl.WeightVersionRef(str(seed)), hf_tensor_iter=iter(buckets)).publish()
+    trainer.close()
+    for seed in (2, 1):
+        replica.run(update, str(seed))
+        assert (replica.answers() == first) == (seed == 1)

@@ -9,6 +9,8 @@ import signal
 import types
 
 import pytest
+import torch
+import transformers
 
 import modelexpress as mx
 from examples.refit import run, train
@@ -62,9 +64,8 @@ def server(started, trainer, checkpoint):
 
 def test_a_version_that_lacks_a_tensor_changes_nothing(server, trainer, checkpoint):
     publish([trainer], 2, checkpoint("moe", 2), leave_out=["model.norm.weight"])
-    for cause in ("other tensors than the last", "does not fill model.norm.weight"):
-        with pytest.raises(mx.RefitError, match=f"no server has changed its weights.*{cause}"):
-            mx.update_vllm(trainer, server.url)
+    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*does not fill model.norm.weight"):
+        mx.update_vllm(trainer, server.url)
     assert server.state() == ("1", False) and server.answers_as_its_checkpoint()
 
 
@@ -82,9 +83,17 @@ def test_a_server_that_cannot_pull_once_it_is_paused_goes_on_at_its_old_version(
     assert server.state() == ("1", False) and server.answers_as_its_checkpoint()
 
 
+def test_a_wrapped_model_with_other_tensors_and_a_clients_address(server, trainer, checkpoint):
+    """Transformers fuses the experts, so these are other tensors than the last version's."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint("moe", 2))
+    trainer.publish(2, torch.compile(model).state_dict())
+    mx.update_vllm(trainer, [f"{server.url}/v1"])
+    assert server.state() == ("2", False) and not server.answers_as_its_checkpoint()
+
+
 def test_one_bad_url_changes_no_server(server, trainer, checkpoint):
     publish([trainer], 2, checkpoint("moe", 2))
-    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*no such route"):
+    with pytest.raises(mx.RefitError, match=r"no server has changed its weights.*no such route; give the address"):
         mx.update_vllm(trainer, [server.url, f"{server.url}/elsewhere"])
     assert server.state() == ("1", False) and server.answers_as_its_checkpoint()
 

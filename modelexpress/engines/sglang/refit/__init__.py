@@ -1,0 +1,1 @@
+"""Refits of SGLang servers. `driver.py` runs in the trainer, and the rest in each scheduler."""

@@ -1,0 +1,184 @@
+"""Answers the driver's two calls in a scheduler, and installs through SGLang's own steps for an update."""
+
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput, UpdateWeightsFromIPCReqOutput
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.patching import install
+from modelexpress.engines.process import process
+from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_main_model, plan_models
+from modelexpress.engines.refit.session import Session
+from modelexpress.engines.sglang.hooks import UPDATER_HOOKS
+from modelexpress.engines.sglang.identity import worker_rank
+from modelexpress.engines.sglang.refit import planning
+from modelexpress.engines.sglang.refit.driver import CALL_PREFIX, VERSION_KEY
+from modelexpress.errors import ModelExpressError, RefitError
+from modelexpress.load.vote import Ballot, vote_in_time
+from modelexpress.refit import names
+from modelexpress.refit.receiver.receiver import Receiver, Tensors
+from modelexpress.refit.run.run import Version
+from modelexpress.settings import Settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_OURS = "_modelexpress_refits"
+
+
+def take_refits(settings: Callable[[], Settings]) -> None:
+    from sglang.srt.managers.scheduler import SchedulerWeightUpdaterManager as Updater
+
+    if hasattr(Updater, _OURS):
+        return
+    install(Updater, UPDATER_HOOKS)  # Inside ours, since a refit that changes nothing must not end a share.
+    get_weights, update_weights, ranks = Updater.get_weights_by_name, Updater.update_weights_from_ipc, list[_Rank]()
+
+    def rank_of(updater: Any) -> _Rank:
+        ranks[:] = ranks or [_Rank(updater, settings)]
+        return ranks[0]
+
+    @functools.wraps(get_weights)
+    def answer(updater: Any, recv_req: Any) -> Any:
+        if not recv_req.name.startswith(CALL_PREFIX):
+            return get_weights(updater, recv_req)
+        report = json.dumps(rank_of(updater).answer(recv_req.name.removeprefix(CALL_PREFIX)))
+        return GetWeightsByNameReqOutput(parameter=list(map(float, report.encode())))
+
+    @functools.wraps(update_weights)
+    def update(updater: Any, recv_req: Any) -> Any:
+        if VERSION_KEY not in recv_req.zmq_handles:
+            return update_weights(updater, recv_req)
+        failure = rank_of(updater).update(recv_req.zmq_handles[VERSION_KEY])
+        return UpdateWeightsFromIPCReqOutput(success=not failure, message=failure or "Installed.")
+
+    Updater.get_weights_by_name, Updater.update_weights_from_ipc = answer, update
+    setattr(Updater, _OURS, True)
+
+
+class _Voters:
+    """With DP attention too, every rank gets a call at the same step, idle or not."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, group = timeout, get_parallel().tp_group
+        self._groups = [group.cpu_group] if group.world_size > 1 and not _obstacle() else []
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        return vote_in_time(self._groups, ballot, self._timeout)
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        return attempt(step)
+
+
+def _obstacle() -> str:
+    """The same on every rank."""
+    parallel, moe, launched = get_parallel(), get_exec().moe, get_server_args()
+    obstacles = {
+        "pipeline stages, which get a call one after another": launched.pp_size > 1,
+        "--enable-dp-attention-local-control-broadcast": parallel.enable_dp_attention_local_control_broadcast,
+        "EPLB or elastic EP, which move experts": moe.enable_eplb or moe.elastic_ep_backend,
+        "offloaded weights": launched.cpu_offload_gb or launched.offload_group_size > 0,
+    }
+    return next((name for name, applies in obstacles.items() if applies), "")
+
+
+class _Rank:
+    def __init__(self, updater: Any, settings: Callable[[], Settings]) -> None:
+        self._updater, self._settings, self._session = updater, settings, Session(self)
+        self._main = updater.tp_worker.model_runner
+        drafts = updater.draft_worker.weight_update_runners() if updater.draft_worker else []
+        self._drafts = [runner for _, runner in drafts]
+
+    def answer(self, call: str) -> dict[str, object]:
+        """A call that names a version begins its pull. An error must not leave, or the scheduler would end."""
+        report: dict[str, object] = {"is_pulling": False, "failure": "", "fault": self._session.fault}
+        try:
+            if info := attempt(lambda: json.loads(call)):
+                self._session.agreement(is_serving=True).on(lambda: self._follow(**info))
+                return report
+        except ModelExpressError as error:
+            return report | {"failure": str(error)}
+        with contextlib.suppress(RefitError):
+            report |= self._session.follower.progress()
+        return report
+
+    def _follow(self, run: str, version_id: str, optional: str = "", forms: str = "") -> None:
+        self._session.follow(run, optional, self._settings())
+        self._session.follower.prefetch(names.checked("version_id", version_id), forms)
+
+    def update(self, version: str) -> str:
+        """Returns why it failed, if it did."""
+        try:
+            # No KV entry of the old weights may outlive them, so this comes before anything changes.
+            self._session.agreement(is_serving=False).on(self._flush_cache)
+            self._session.update(version)
+        except ModelExpressError as error:
+            log.error("%s", error)
+            return str(error)
+        self._updater.record_weight_version_after_update(version)
+        return ""
+
+    def _flush_cache(self) -> None:
+        if not self._updater.flush_cache(empty_cache=False):
+            raise RefitError("requests are still running. Pause in the mode retract or abort, or not at all.")
+
+    # The rest is what the session asks of an engine.
+
+    def voters(self, timeout: float, *, is_serving: bool) -> _Voters:
+        return _Voters(timeout)
+
+    def begin_following(self) -> str:
+        if obstacle := _obstacle():
+            raise RefitError(f"SGLang takes no refits with {obstacle}")
+        for steps in (runner.weight_updater for runner in (self._main, *self._drafts)):
+            if hasattr(steps, "load_rejection") and (rejection := steps.load_rejection("a refit")):  # From 1.0.
+                raise RefitError(rejection)
+        return f"rank {worker_rank()}"
+
+    def plan(self, receiver: Receiver, version: Version, optional: str) -> Plan:
+        main = functools.partial(planning.plan, self._main, version, optional, ())
+        drafts = [
+            functools.partial(planning.plan, draft, version, optional, borrowed_by(draft.model, self._main.model))
+            for draft in self._drafts
+        ]
+        paths = {runner.model_config.model_path for runner in (self._main, *self._drafts)}
+        return plan_models(receiver, version, main, drafts, are_built_in=len(paths) == 1)
+
+    def install(self, receiver: Receiver, plan: Plan) -> None:
+        process.drop_all()
+        self._synchronize()
+        with receiver.tensors() as tensors:
+            # The drafts come first, so that the layers which they borrow end with the main model's values.
+            for number in plan.drafts:
+                _reload(self._drafts[number], for_draft(tensors))
+            _reload(self._main, for_main_model(tensors))
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        torch.get_device_module(self._main.device).synchronize()
+
+    def refuse_to_serve(self, fault: str) -> None:
+        """A replica that is resumed with a mixture of two versions stops, rather than answer from it."""
+
+        def refuse(*args: object, **kwargs: object) -> None:
+            raise RefitError(f"{fault}, so this replica holds a mixture of weights and cannot serve")
+
+        vars(self._main).update(forward=refuse) if fault else vars(self._main).pop("forward", None)
+
+
+def _reload(runner: Any, tensors: Tensors) -> None:
+    steps = runner.weight_updater
+    with set_default_torch_dtype(runner.model_config.dtype), torch.no_grad():
+        steps.begin_weight_update()
+        is_loaded, message = steps.load_weights_from_distributed(tensors)
+        if failure := steps.end_weight_update(run_post_load=False) if is_loaded else message:
+            raise RefitError(failure)

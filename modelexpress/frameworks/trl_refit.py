@@ -1,0 +1,59 @@
+"""Makes TRL's trainers update their vLLM server with refits. TRL has no hook, so three methods are replaced."""
+
+import secrets
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list, gather_object
+from trl.generation.vllm_client import VLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
+
+from modelexpress.engines.boundary import attempt
+from modelexpress.engines.vllm.refit.driver import update_vllm
+from modelexpress.errors import ModelExpressError, RefitError, SettingsError
+from modelexpress.refit.trainer.trainer import Trainer
+from modelexpress.settings import Settings
+
+# These two would set up NCCL, and refuse a server that quantises as it loads.
+_SET_UP = ("init_communicator", "_check_weight_transfer")
+_EXPORT = "_iter_named_params"
+_OURS = "_modelexpress_trainer"
+_sync_as_trl_does = VLLMGeneration.sync_weights
+
+
+def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", **settings: Any) -> None:
+    """Call it on every rank, before making the trainer. `urls` names the servers, if TRL's address is a router's."""
+    given = Settings(**settings)
+    if not given.server_address:
+        raise SettingsError("MX_SERVER_ADDRESS is not set")
+    if not hasattr(VLLMGeneration, _EXPORT):
+        raise SettingsError("this release of TRL exports its weights in a way that we do not know. Use 1.21.")
+
+    def sync_weights(generation: Any) -> None:
+        if generation.mode != "server" or generation.lora_sync:
+            _sync_as_trl_does(generation)
+            return
+        if _OURS not in vars(generation):
+            (name,) = broadcast_object_list([run or f"trl-{secrets.token_hex(6)}"])
+            setattr(generation, _OURS, Trainer(name, settings=given))
+        trainer: Trainer = getattr(generation, _OURS)
+        version = vars(generation)["_modelexpress_version"] = vars(generation).get("_modelexpress_version", -1) + 1
+        weights, base = getattr(generation, _EXPORT)(), trainer.version if deltas else None
+        with torch.no_grad():
+            _together(lambda: trainer.publish(version, weights, base=base))
+        _together(lambda: None if trainer.rank else update_vllm(trainer, urls or generation.vllm_client.base_url))
+
+    VLLMGeneration.sync_weights = sync_weights
+    for method in _SET_UP:
+        setattr(VLLMClient, method, lambda client, device=None: None)
+
+
+def _together(step: Any) -> None:
+    """Every rank serves its part until the update has ended, and all raise if one does."""
+    failure = ""
+    try:
+        attempt(step)
+    except ModelExpressError as error:
+        failure = str(error)
+    if failure := max(gather_object([failure])):
+        raise RefitError(failure)

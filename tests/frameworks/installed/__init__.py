@@ -1,0 +1,1 @@
+"""Tests inside real RL frameworks, which `make test-rl` puts on the path."""
