@@ -17,7 +17,7 @@ demo: $(DEMO_ENV)/.ready
 demo-refit: setup
 	. ci/cpu/env.sh && GLOO_SOCKET_IFNAME=lo HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/python -m examples.refit.run
 
-WITH_RL := PYTHONPATH=.build/rl
+WITH_RL := PYTHONPATH=.build/rl/site-packages
 demo-rl: .build/rl/.ready
 	. ci/cpu/env.sh && $(WITH_RL) GLOO_SOCKET_IFNAME=lo .venv/bin/python -m examples.rl.run $(ARGS)
 
@@ -120,8 +120,9 @@ $(UV):
 	$(INSTALL) --python .venv --no-deps --target $(@D) -r $<
 	touch $@
 
+# The datasets library cannot hash modules that lie outside a folder of this name.
 .build/rl/.ready: $(REQ)/rl.txt $(REQ)/ray.txt | .venv/.ready
-	$(INSTALL) --python .venv --no-deps --target $(@D) -r $<
+	$(INSTALL) --python .venv --no-deps --target $(@D)/site-packages -r $<
 	touch $@
 
 .build/tools/.ready: ci/tools.sh

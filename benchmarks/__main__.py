@@ -22,6 +22,7 @@ NAMES = [
     "holder",
     "refit",
     "refit_memory",
+    "refit_engine",
     "first_token",
 ]
 

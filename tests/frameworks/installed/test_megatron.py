@@ -10,7 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from safetensors.torch import save_file
 
 import modelexpress as mx
@@ -30,8 +30,14 @@ def run_without_a_gpu():
     tracker = tensor_parallel.get_cuda_rng_tracker()
     type(tracker).fork = lambda *args, **kwargs: contextlib.nullcontext()
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
+    moe_utils.te_general_gemm = None  # Without Transformer Engine, it leaves this name undefined.
     dispatcher = token_dispatcher.MoEAlltoAllTokenDispatcher
-    dispatcher._maybe_dtoh_and_synchronize = lambda self, point, tokens_per_expert=None: tokens_per_expert
+
+    def with_splits_as_lists(self, point, tokens_per_expert=None):
+        self.input_splits, self.output_splits = (list(map(int, n)) for n in (self.input_splits, self.output_splits))
+        return tokens_per_expert
+
+    dispatcher._maybe_dtoh_and_synchronize = with_splits_as_lists
 
 
 class Rank:

@@ -12,11 +12,10 @@ from tests.engines.vllm.checkpoints import make
 pytestmark = pytest.mark.refit
 
 
-@pytest.mark.parametrize("steps", [4, pytest.param(20, marks=pytest.mark.sweep)])
-def test_grpo_trains_as_it_does_with_reloads_from_disk(steps, registry, tmp_path):
+def test_grpo_trains_as_it_does_with_reloads_from_disk(registry, tmp_path):
     from examples.rl import run
 
-    assert run.main(tmp_path, registry.address, steps)
+    assert run.main(tmp_path, registry.address)
 
 
 @pytest.mark.parametrize(

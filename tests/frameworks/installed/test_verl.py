@@ -81,7 +81,10 @@ async def nothing(**options):
 
 @pytest.mark.sweep
 def test_verls_manager_updates_its_worker(registry, stack, tmp_path):
-    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/.build/rl", "MX_SERVER_ADDRESS": os.environ["MX_SERVER_ADDRESS"]}
+    variables = {
+        "PYTHONPATH": f"{ROOT}:{ROOT}/.build/rl/site-packages",
+        "MX_SERVER_ADDRESS": os.environ["MX_SERVER_ADDRESS"],
+    }
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_node_ip_address": "127.0.0.1"}
     ray.init(num_cpus=8, runtime_env={"env_vars": variables}, **options)

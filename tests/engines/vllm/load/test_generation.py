@@ -148,7 +148,7 @@ def test_after_a_reload_the_old_id_serves_only_the_old_weights(checkpoint, regis
 
 def test_a_weightless_target_with_no_source_says_what_is_missing(checkpoint, registry, start, tmp_path):
     _, bare = sealed_and_weightless(checkpoint("tied"), tmp_path)
-    with pytest.raises(RemoteError, match=r"a seal but no weight files.*no source has this id.*headers"):
+    with pytest.raises(RemoteError, match=r"has no weight files.*no source has this id.*headers"):
         start(bare)
 
 

@@ -1,0 +1,105 @@
+"""How long a refit pauses a real vLLM rank, and what a thousand of them leave behind."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+import modelexpress as mx
+from benchmarks.refit_memory import held_after_trim
+from benchmarks.rows import Row, at_most
+from modelexpress.engines.vllm.refit.cpu_reload import repacking
+from tests.engines.vllm.checkpoints import make
+from tests.engines.vllm.ranks import Rank, Replica
+from tests.engines.vllm.training import REFIT, prefetch, publish, refit, update
+from tests.refit.parties import Trainers
+from tests.support.processes import RegistryProcess
+
+# Each expert's tensors have 2 MB. Those of DeepSeek-V3 have 14 MB.
+SIZES = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 6}
+_ROUNDS, _VERSIONS = 9, 1000
+
+
+def pause_of_update(rank, version):
+    started = time.perf_counter()
+    update(rank, version)
+    return time.perf_counter() - started
+
+
+def pause_of_reload(rank, folder):
+    """On a CPU, vLLM's reload leaves the experts unpacked and so gives wrong answers. It gets the same repair."""
+    if not hasattr(rank, "tensors"):
+        rank.tensors = [(name, tensor.clone()) for name, tensor in load_file(folder / "model.safetensors").items()]
+    started = time.perf_counter()
+    with repacking(rank.worker.get_model()):
+        rank.worker.reload_weights(weights_iterator=iter(rank.tensors))
+    return time.perf_counter() - started
+
+
+def usage(rank=None):
+    return held_after_trim(rank), len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.callback((registry := RegistryProcess()).kill)
+        env = {"MX_SERVER_ADDRESS": registry.address, "VLLM_LOGGING_LEVEL": "ERROR", "MX_LOG_LEVEL": "WARNING"}
+
+        def start(model, **options):
+            stack.callback((replica := Replica(Rank, model, env=env, **options)).kill)
+            return replica
+
+        @contextlib.contextmanager
+        def trainers(count):
+            settings = mx.Settings(server_address=registry.address)
+            with contextlib.ExitStack() as ranks:
+                yield Trainers(ranks.enter_context(mx.Trainer("run", n, count, settings)) for n in range(count))
+
+        yield from _pauses(Path(folder), start, trainers)
+        yield from _many_versions(Path(folder), start, trainers)
+
+
+def _pauses(folder, start, trainers):
+    models = [make("moe", folder / str(seed) / "moe", seed, **SIZES) for seed in (1, 2)]
+    ours, theirs = start(models[0], **REFIT), start(models[0], load_format="auto")
+    for count, measure in [
+        (1, "Refit: pause against vLLM's own reload"),
+        (2, "The same if every tensor comes in two halves"),
+    ]:
+        times = []
+        with trainers(count) as group:
+            for version in range(_ROUNDS + 1):
+                publish(group, version, models[version % 2])
+                ours.run(prefetch, version)
+                group[0].wait()
+                times.append((*ours.run(pause_of_update, version), *theirs.run(pause_of_reload, models[1])))
+        refitted, reloaded = map(statistics.median, zip(*times[1:], strict=True))
+        if ours.answers() != theirs.answers():
+            raise RuntimeError("the refit and the reload give other answers")
+        yield at_most(measure, refitted / reloaded, 1.05, f"{refitted:.3f} s and {reloaded:.3f} s")
+    ours.kill()
+    theirs.kill()
+
+
+def _many_versions(folder, start, trainers):
+    models = [make("dense", folder / f"small-{seed}" / "dense", seed) for seed in (1, 2)]
+    replica, seen = start(models[0], **REFIT), []
+    first = replica.answers()
+    with trainers(1) as group:
+        for version in range(1, _VERSIONS + 1):
+            publish(group, version, models[version % 2], base=version - 1)
+            refit(replica, version)
+            if version in (_VERSIONS // 10, _VERSIONS):
+                time.sleep(1)  # For the threads of the last pull to end.
+                seen.append({"a vLLM rank": replica.run(usage)[0], "the trainer": usage()})
+    if replica.answers() != first:
+        raise RuntimeError("the last version does not answer like the checkpoint")
+    for side, before in seen[0].items():
+        grown, threads, descriptors = (b - a for a, b in zip(before, seen[1][side], strict=True))
+        beside = f"{threads:+} threads of {before[1]}, {descriptors:+} descriptors of {before[2]}"
+        is_flat = grown <= 10e6 and threads <= 4 and descriptors <= 4
+        yield Row(f"From version 100 to 1,000, MB that {side} grows", grown / 1e6, "at most 10", is_flat, beside)
