@@ -41,7 +41,7 @@ def _before_update(arguments: Arguments) -> None:
 
 def _note_draft(arguments: Arguments) -> None:
     worker = arguments["self"]
-    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and worker.speculative_config:
+    if takes_refits(worker.vllm_config, worker.vllm_config.model_config) and worker.vllm_config.speculative_config:
         worker.weight_transfer_engine.draft = worker.get_draft_model()
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from vllm.model_executor.layers.linear import LinearBase
 
 import modelexpress as mx
 import modelexpress_rl as rl
@@ -298,7 +299,7 @@ def what_the_draft_computes(rank):
     """Its linear layers are packed, so they are run."""
     draft, found = rank.worker.get_draft_model(), {}
     for name, layer in draft.named_modules():
-        if hasattr(layer, "cpu_linear") and hasattr(layer, "input_size"):
+        if isinstance(layer, LinearBase):
             found[name] = layer.cpu_linear(torch.ones(1, layer.input_size).bfloat16(), layer.weight, None).tolist()
     return found | {name: each.float().sum().item() for name, each in draft.named_parameters() if each.ndim == 1}
 
