@@ -8,9 +8,11 @@ import pytest
 
 import modelexpress as mx
 from modelexpress import p2p_pb2
+from modelexpress.files.snapshot import Snapshot
 from tests.engines.leaving import READER, stop_in_mid_pull
 from tests.engines.sglang.ranks import DP_ATTENTION, PEERS
 from tests.engines.vllm.checkpoints import make, sealed_and_weightless
+from tests.support.hub import COMMIT, REPO
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.sglang
@@ -106,3 +108,14 @@ def test_sigterm_unlists_a_server_and_lets_its_reader_finish(tp, is_idle, regist
 def test_peers_cannot_be_required_of_a_server_that_would_not_call_our_loader(checkpoint, serve):
     with pytest.raises(RuntimeError, match=r"MX_REQUIRE_PEERS forbids reading storage.*load format is auto"):
         serve(checkpoint("dense"), *PEERS, "--load-format", "auto", env=READER)
+
+
+@pytest.mark.sweep
+def test_an_offline_server_with_an_empty_cache_needs_only_the_name(checkpoint, registry, serve, tmp_path):
+    snapshot = Snapshot(REPO, COMMIT, str(tmp_path / "full"))
+    for path in checkpoint("dense").iterdir():
+        snapshot.add(path.name, [path.read_bytes()], path.stat().st_size)
+    snapshot.point("main")
+    source = serve(snapshot.path, *PEERS)
+    target = serve(REPO, *PEERS, fork=False, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")})
+    assert origins(target) == ["peer"] and target.answers() == source.answers()

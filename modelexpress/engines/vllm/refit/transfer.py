@@ -132,12 +132,13 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
 
     def install(self, receiver: Receiver, plan: Plan) -> None:
         versions = Versions.of(self.model)
-        with versions.reloading() if versions else contextlib.nullcontext(), receiver.tensors() as tensors:
+        with receiver.tensors() as tensors:
             # The draft comes first, so that the layers which it borrows end with the main model's values.
             for draft_plan in plan.drafts.values():
                 process.drop_shares_of(self.draft)
                 reload.install(self.draft, self._draft_config, self.device, for_draft(tensors), draft_plan)
-            reload.install(self.model, self.model_config, self.device, for_main_model(tensors), plan)
+            with versions.reloading() if versions else contextlib.nullcontext():
+                reload.install(self.model, self.model_config, self.device, for_main_model(tensors), plan)
         torch.accelerator.synchronize()
 
     def refuse_to_serve(self, fault: str) -> None:

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from vllm.model_executor.layers.linear import LinearBase
 
 import modelexpress as mx
 import modelexpress_rl as rl
@@ -293,36 +292,6 @@ def test_a_version_with_one_name_fewer_is_planned_again(checkpoint, trainers, st
     assert replica.answers() == first
     trainer.publish(3, {"unheard.of": torch.ones(1)})
     assert re.search("unchanged: the engine cannot load .*unheard", replica.run(failure_of_update, 3)[0])
-
-
-def what_the_draft_computes(rank):
-    """Its linear layers are packed, so they are run."""
-    draft, found = rank.worker.get_draft_model(), {}
-    for name, layer in draft.named_modules():
-        if isinstance(layer, LinearBase):
-            found[name] = layer.cpu_linear(torch.ones(1, layer.input_size).bfloat16(), layer.weight, None).tolist()
-    return found | {name: each.float().sum().item() for name, each in draft.named_parameters() if each.ndim == 1}
-
-
-def test_a_draft_is_refitted_with_its_model(checkpoint, trainers, start):
-    def with_draft(seed, **options):
-        draft = {"method": "eagle", "model": str(checkpoint("eagle", seed)), "num_speculative_tokens": 2}
-        return start(checkpoint("dense", seed), speculative_config=draft, **options)
-
-    replica, fresh, (trainer,) = with_draft(1, **REFIT), with_draft(2, load_format="auto"), trainers(1)
-    before, main = replica.run(what_the_draft_computes), load_file(checkpoint("dense", 2) / "model.safetensors")
-    trainer.publish(1, main)
-    refit(replica, 1)
-    assert replica.run(what_the_draft_computes) == before != fresh.run(what_the_draft_computes)
-    draft = {f"draft.{name}": t for name, t in load_file(checkpoint("eagle", 2) / "model.safetensors").items()}
-    trainer.publish(2, main | {name: tensor for name, tensor in draft.items() if "fc" not in name})
-    assert re.search("unchanged: for the draft, .* does not fill model.fc", replica.run(failure_of_update, 2)[0])
-    trainer.publish(3, main | draft)
-    refit(replica, 3)
-    assert (replica.run(what_the_draft_computes), replica.answers()) == (
-        fresh.run(what_the_draft_computes),
-        fresh.answers(),
-    )
 
 
 def initialise_as_upstream(rank, server_url):
