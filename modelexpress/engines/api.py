@@ -15,7 +15,9 @@ from modelexpress.text import plain
 
 _LONGEST_ANSWER, _LONGEST_ERROR = 16 << 20, 4096
 # People have the address that their client uses, or that of a request.
-_ROUTE = re.compile(r"(/v1(/(models|completions|chat/completions|responses|messages))?|/generate|/health|/docs)?/*$")
+_ROUTE = re.compile(
+    r"(/v1(/(models|(chat/)?completions|chat|responses|messages|embeddings))?|/(generate|health|docs|metrics))?/*$"
+)
 
 
 def base_url(text: str, usual_port: int) -> str:

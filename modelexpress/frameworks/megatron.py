@@ -52,6 +52,9 @@ def checkpoint_slices(
     for chunk in [model] if isinstance(model, nn.Module) else model:
         inner: Any = chunk
         while hasattr(inner, "module"):
+            # Until its next forward pass, such a rank has the new values of only its own part of each buffer.
+            if hasattr(inner, "ddp_config") and inner.ddp_config.overlap_param_gather:
+                inner.start_param_sync(force_sync=True)
             inner = inner.module
         config = inner.config
         if refused := [option for option in _REFUSED if getattr(config, option, False)]:

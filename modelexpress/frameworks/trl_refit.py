@@ -1,6 +1,7 @@
 """Makes TRL's trainers update their vLLM server with refits. TRL has no hook, so three methods are replaced."""
 
 import secrets
+import weakref
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from modelexpress.settings import Settings
 # These two would set up NCCL, and refuse a server that quantises as it loads.
 _SET_UP = ("init_communicator", "_check_weight_transfer")
 _EXPORT = "_iter_named_params"
-_OURS = "_modelexpress_trainer"
 _sync_as_trl_does = VLLMGeneration.sync_weights
 
 
@@ -29,15 +29,20 @@ def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", *
     if not hasattr(VLLMGeneration, _EXPORT):
         raise SettingsError("this release of TRL exports its weights in a way that we do not know. Use 1.21.")
 
+    trainers: weakref.WeakKeyDictionary[Any, Trainer] = weakref.WeakKeyDictionary()
+
     def sync_weights(generation: Any) -> None:
         if generation.mode != "server" or generation.lora_sync:
             _sync_as_trl_does(generation)
             return
-        if _OURS not in vars(generation):
+        if generation not in trainers:
+            while trainers:  # An earlier job of this process holds a copy of its model, and may have the same name.
+                trainers.popitem()[1].close()
             (name,) = broadcast_object_list([run or f"trl-{secrets.token_hex(6)}"])
-            setattr(generation, _OURS, Trainer(name, settings=given))
-        trainer: Trainer = getattr(generation, _OURS)
-        version = vars(generation)["_modelexpress_version"] = vars(generation).get("_modelexpress_version", -1) + 1
+            trainers[generation] = Trainer(name, settings=given)
+            weakref.finalize(generation, trainers[generation].close)
+        trainer = trainers[generation]
+        version = 0 if trainer.version is None else int(trainer.version) + 1
         weights, base = getattr(generation, _EXPORT)(), trainer.version if deltas else None
         with torch.no_grad():
             _together(lambda: trainer.publish(version, weights, base=base))

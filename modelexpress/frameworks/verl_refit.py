@@ -62,6 +62,7 @@ class CheckpointEngine(base.CheckpointEngine):  # type: ignore[misc]
         self.close()
         if rank is None:
             self._owned.callback((worker := Worker(self._settings, device_in_use())).close)
+            worker.transports.agents.keeps_idle_agent = True
             self._receivers = [Receiver(run, worker), Receiver(run, worker)]
             for receiver in self._receivers:
                 self._owned.callback(receiver.close)

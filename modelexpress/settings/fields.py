@@ -78,7 +78,7 @@ class StorageSettings(BaseModel):
 
         def refuse(field: str, cause: str) -> None:
             text = str(given[field])
-            may_be_secret = "token" in field or "@" in text or len(text) > _LONGEST_VALUE
+            may_be_secret = "token" in field or field == "refit_store" or "@" in text or len(text) > _LONGEST_VALUE
             problems.append(f"{sources[field]}{'' if may_be_secret else f'={given[field]!r}'} is invalid: {cause}")
 
         for field, value in list(given.items()):

@@ -132,6 +132,9 @@ def store_url(value: object) -> str:
     text = uri(value)
     if text and not re.match(r"(s3|gs|az)://[^/?]|(file://)?/[^/]", text):
         raise SettingsError("expected s3://bucket/prefix, gs://…, az://… or an absolute path")
+    place, _, query = text.partition("?")
+    if ("://" in place and "@" in text) or not re.fullmatch(r"((endpoint|region)=[^&]*&?)*", query):
+        raise SettingsError("expected no options but ?endpoint=…&region=…. Put credentials in the environment")
     return text
 
 

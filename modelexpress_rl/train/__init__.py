@@ -1,6 +1,7 @@
 """A trainer's rank."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -140,9 +141,10 @@ def _of_buckets(buckets: _Buckets) -> Iterator[tuple[str, Slice]]:
 def _of_engine(tensors: Mapping[str, Any] | Iterable[MegatronTensorSpec]) -> Iterator[tuple[str, Any]]:
     if not isinstance(tensors, Mapping):
         return (pair for spec in tensors for pair in spec.slices())
-    # Callers pass master weights, and count on bfloat16 being sent. Vectors are small, and some need their precision.
-    return ((name, t.bfloat16() if _is_master_matrix(t) else t) for name, t in tensors.items())
+    # Callers pass master weights, and count on bfloat16 being sent. Vectors, scales and routers need their precision.
+    return ((name, t.bfloat16() if _is_master_matrix(name, t) else t) for name, t in tensors.items())
 
 
-def _is_master_matrix(tensor: object) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and tensor.ndim > 1
+def _is_master_matrix(name: str, tensor: object) -> bool:
+    is_matrix = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and tensor.ndim > 1
+    return is_matrix and not re.search(r"scale|router|\.gate\.", name)

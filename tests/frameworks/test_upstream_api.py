@@ -30,7 +30,10 @@ def everything(name, tensor):
 
 def test_a_bound_state_dict_becomes_ready_and_reaches_a_rollout(clients, rollout):
     trainer, control = clients(engine_context=rl.FSDPTrainerContext())
-    weights, reader = {"matrix": torch.randn(4, 4), "bias": torch.randn(4)}, rollout(everything)
+    weights, reader = (
+        {"matrix": torch.randn(4, 4), "bias": torch.randn(4), "mlp.gate.weight": torch.randn(4, 4)},
+        rollout(everything),
+    )
     request = {"model_name": "run", "payload_format": rl.WeightPayloadFormat.FULL_TENSOR}
     request["expected_source_slots"] = [trainer.bind_tensors(weights)]
     for step in "12":

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import modelexpress as mx
-from modelexpress.frameworks import vime_refit
+from modelexpress.frameworks import slime_refit, vime_refit
 from tests.refit.parties import Rollout, moe
 from tests.support.processes import Ranks, RemoteError
 from tests.test_docs import blocks
@@ -153,7 +153,11 @@ def test_options(actors, engine):
     group.connect(server.url)
     group.update(1)
     group.update(2, 0.01)
-    assert server.info.pop("forms") and server.info == {"run": "grpo", "version_id": "8", "optional": "visual"}
+    assert (
+        server.info.pop("forms")
+        and server.info.pop("token")
+        and server.info == {"run": "grpo", "version_id": "8", "optional": "visual"}
+    )
     assert server.pulled.delta_bytes > 0 and server.rollout.holds(small(2, 0.01))
 
 
@@ -195,3 +199,12 @@ def test_a_bad_setting_on_one_rank_stops_all(actors):
     for rank in actors(second={"transport": "pigeon"}).ranks:
         with pytest.raises(RemoteError, match="training rank 1: transport='pigeon' is invalid"):
             rank.finish()
+
+
+def test_slimes_hook_replaces_the_class_that_its_actor_names(monkeypatch):
+    actor = SimpleNamespace(UpdateWeightFromDistributed=None, UpdateWeightFromTensor=None)
+    monkeypatch.setitem(sys.modules, "slime.backends.megatron_utils.actor", actor)
+    with pytest.raises(mx.ModelExpressError, match="Leave out --colocate"):
+        slime_refit.install(Namespace(colocate=True))
+    slime_refit.install(Namespace(colocate=False))
+    assert callable(actor.UpdateWeightFromDistributed) and actor.UpdateWeightFromTensor is None

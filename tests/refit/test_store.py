@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import modelexpress as mx
+from modelexpress.engines.refit.follower import Follower
 from modelexpress.errors import SettingsError
 from modelexpress.refit.trainer import upload
-from tests.refit.parties import moe
+from tests.refit.parties import moe, rows_of
 from tests.support import stores
 from tests.support.processes import ROOT
 
@@ -50,7 +51,7 @@ def test_s3_carries_versions_and_deltas_after_the_trainer_has_gone(trainers, far
             monkeypatch.setenv(name, environment[name])
         url = f"s3://models/a prefix/?endpoint={environment['AWS_ENDPOINT_URL']}&region=us-east-1"
         group, reader = trainers(2, refit_store=url), far(url, tp=(1, 2), ep=(3, 4))
-        publish(group, "../1", small(1))
+        publish(group, "../1", small(1), base=0)
         publish(group, 2, small(2, 0.01), base="../1")
         for trainer in group:
             trainer.close()
@@ -102,10 +103,29 @@ def test_damage_is_refused_and_a_whole_version_repairs_it(name, cause, trainers,
     assert reader.holds(small(1))
 
 
+def test_an_earlier_jobs_version_of_that_name_is_not_taken_for_the_trainers(trainers, far, tmp_path):
+    publish(old := trainers(1, refit_store=str(tmp_path)), 1, small(1))
+    old[0].close()
+    publish(new := trainers(1), 1, small(2))
+    follower = Follower(far(tmp_path).receiver, None, "a rank", 5)
+    with pytest.raises(mx.RefitError, match="not what the trainer has just published"):
+        follower.prefetch("1", token=new[0].awaited.publication.token)
+
+
+def test_a_rank_that_runs_ahead_costs_no_version(trainers, far, tmp_path):
+    first, second = trainers(2, refit_store=str(tmp_path))
+    for trainer, version in [(first, 1), (second, 1), (second, 2), (first, 2)]:
+        trainer.publish(version, rows_of(small(version), trainer.rank, 2))
+    first.wait()
+    (reader := far(tmp_path)).update(1)
+    assert reader.holds(small(1))
+
+
 def test_a_store_that_cannot_be_used_names_the_cause(trainers, tmp_path):
-    for url in ("bucket/prefix", "http://host/bucket", "s3://bucket?secret=x"):
-        with pytest.raises(SettingsError):
-            trainers(1, refit_store=url)
+    for url in ("bucket/prefix", "http://host/bucket", "s3://bucket?key=hush", "s3://b?endpoint=http://me:hush@host"):
+        with pytest.raises(SettingsError) as refusal:
+            mx.Settings(refit_store=url)
+        assert "hush" not in str(refusal.value)
     (trainer,) = trainers(1, refit_store=str(tmp_path))
     (tmp_path / "v1").write_text("in the way")
     trainer.publish(1, small(1))

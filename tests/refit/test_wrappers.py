@@ -1,5 +1,6 @@
 """Models as trainers wrap them, and addresses as people have them."""
 
+import httpx
 import pytest
 import torch
 import torch.distributed as dist
@@ -78,6 +79,15 @@ def test_tensors_that_are_not_the_weights_are_named_and_cost_no_version(weights,
     assert trainer.version == "1"
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantised_codes_are_not_taken_for_weights(dtype, trainers, rollout):
+    trainers(1)[0].publish(1, {"first.weight": torch.ones(4, 4).to(dtype)})
+    reader = rollout(lambda name, tensor: tensor)
+    reader.model["first.weight"] = torch.zeros(4, 4)
+    with pytest.raises(mx.RefitError, match="with no scale"):
+        reader.update(1)
+
+
 def test_a_checkpoint_may_have_such_names_itself(trainers, rollout):
     (trainer,), reader = trainers(1), rollout(lambda name, tensor: tensor)
     own = {"proj.base_layer.weight": torch.ones(2), "proj.lora_A.vision.weight": torch.ones(2)}
@@ -96,6 +106,8 @@ def test_a_checkpoint_may_have_such_names_itself(trainers, rollout):
         ("http://host:8000/v1/chat/completions",),
         "host:8000/v1, host",
         {"http://host:8000/generate"},
+        httpx.URL("http://host:8000/v1/"),
+        [httpx.URL("http://host:8000/v1/embeddings")],
     ],
 )
 def test_an_address_is_taken_as_a_client_has_it(given):
@@ -104,6 +116,6 @@ def test_an_address_is_taken_as_a_client_has_it(given):
 
 def test_a_prefix_stays_and_what_is_no_address_is_refused():
     assert addresses("https://gateway/a/v1", 8000) == ["https://gateway/a"]
-    for bad in ([], "", [None], "org/model", "ftp://host", "http://user:key@host"):
+    for bad in ([], "", None, [None], "org/model", "ftp://host", "http://user:key@host"):
         with pytest.raises(SettingsError):
             addresses(bad, 8000)

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from modelexpress.engines.api import ApiError, EngineApi, base_url
@@ -67,7 +67,9 @@ def update(
     servers = [kind(url, api_key.strip(), timeout) for url in addresses(urls, kind.usual_port)]
     trainer.wait()
     version = trainer.version
-    info = {"run": trainer.run, "version_id": version, "optional": optional, "forms": trainer.forms_digest}
+    info = {"run": trainer.run, "version_id": version, "optional": optional}
+    if awaited := trainer.awaited:
+        info |= {"forms": awaited.catalog.forms_digest, "token": awaited.publication.token}
     failures = _on_all(servers, lambda server: server.begin_pull(info))
     try:
         trainer.wait()
@@ -84,10 +86,12 @@ def update(
 
 
 def addresses(urls: str | Sequence[str], usual_port: int) -> list[str]:
-    given = urls.replace(",", " ").split() if isinstance(urls, str) else list(urls)
-    if not given or not all(isinstance(url, str) for url in given):
+    """A client's `base_url` is an object that prints as its address."""
+    is_one = isinstance(urls, str) or not isinstance(urls, Iterable)
+    given = str(urls).replace(",", " ").split() if is_one else list(urls)
+    if not urls or not given or not all(isinstance(url, str) or "://" in str(url) for url in given):
         raise SettingsError(f"urls must name servers, such as http://rollout:{usual_port}, not {urls!r}")
-    return list(dict.fromkeys(base_url(url, usual_port) for url in given))
+    return list(dict.fromkeys(base_url(str(url), usual_port) for url in given))
 
 
 def _on_all(servers: list[Server], step: Callable[[Server], object]) -> list[str]:

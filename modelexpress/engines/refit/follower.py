@@ -23,10 +23,12 @@ class Follower:
         self.receiver, self.plan = receiver, Plan([], [])
         self._planner, self._reader, self._timeout = planner, reader, timeout
         self._last: _Job | None = None
+        self._tokens: dict[str, str] = {}  # The publication that the driver means by a name, if it has said so.
         self._ahead = ""  # The version that `_last` is for, until an update has taken it.
 
-    def prefetch(self, name: str, forms_digest: str = "") -> None:
+    def prefetch(self, name: str, forms_digest: str = "", token: str = "") -> None:
         """Finding a version would hold the engine up, so it is done here only if the plan is known not to fit."""
+        self._tokens = {name: token} if token else {}
         planned_for = self.receiver.planned_for
         may_plan = not planned_for or forms_digest not in ("", planned_for)
         self._begin(name, time.monotonic() + self._timeout, may_plan=may_plan)
@@ -45,7 +47,17 @@ class Follower:
             publication = self._ended(self._begin(name, deadline, may_plan=True), deadline).result()
         if not publication:
             raise RefitError(f"the tensors of version {name} changed while it was being pulled")
+        self._tokens = {}
         return publication
+
+    def _find(self, name: str) -> Version:
+        version = self.receiver.run.find(name)
+        if self._tokens.get(name, version.publication.token) != version.publication.token:
+            raise RefitError(
+                f"what this rank finds as {version.publication} is not what the trainer has just published. "
+                "If it reads a store, give the trainer the same MX_REFIT_STORE."
+            )
+        return version
 
     def _ended(self, job: _Job, deadline: float) -> _Job:
         if wait([job], deadline - time.monotonic()).not_done:
@@ -59,7 +71,7 @@ class Follower:
             if may_plan:
                 if self._last:
                     self._ended(self._last, deadline)
-                if not self.receiver.is_planned(found := self.receiver.run.find(name)):
+                if not self.receiver.is_planned(found := self._find(name)):
                     self.plan = self._planner(found)
             earlier = [self._last] if self._last else []
             self._last = DaemonExecutor().submit(self._pull, name, found, earlier, hold.pop_all())
@@ -71,7 +83,7 @@ class Follower:
         with hold:
             wait(earlier)
             earlier.clear()  # Or each failed pull would keep all those before it alive.
-            version = found or self.receiver.run.find(name)
+            version = found or self._find(name)
             if not self.receiver.is_planned(version):
                 return None  # The update then plans, and pulls.
             attempt(lambda: self.receiver.pull(version))

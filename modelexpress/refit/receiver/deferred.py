@@ -128,10 +128,20 @@ class Trace:
         self._computed_with.add(tensor._origin)
         return torch.ones((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
+    def _refuse_bare_codes(self, name: str, into: torch.dtype) -> None:
+        """The parameters of a quantised model have the right names and shapes, and a copy would convert them."""
+        dtype = self._forms[name].dtype
+        if name.endswith(".weight") and dtype.itemsize == 1 < into.itemsize and into.is_floating_point:
+            layer = name.removesuffix("weight")
+            if not any(other.startswith(layer) and "scale" in other for other in self._forms):
+                raise RefitError(f"{name} is {dtype} with no scale, and the engine holds it as {into}. Dequantise it.")
+
     def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         tree_map_only(Deferred, self._note, (args, kwargs))
         if func is not torch.ops.aten.copy_.default or isinstance(args[0], Deferred):
             self._computed_with.update(origins((args, kwargs)))
+        elif args[1]._origin:
+            self._refuse_bare_codes(args[1]._origin, args[0].dtype)
         if changed := written(func, args, kwargs):
             tree_map_only(Deferred, lambda tensor: self._note(tensor, whole=True), changed)
             return changed[0] if func._schema.returns else None

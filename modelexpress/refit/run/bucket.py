@@ -40,8 +40,6 @@ class Bucket:
         self.url, _, query = url.partition("?")
         self._prefix, self._errors = f"{_FORMAT}/{_part(run)}/", (obstore.exceptions.BaseError, OSError, ValueError)
         options: dict[str, Any] = dict(parse_qsl(query))
-        if options.keys() - {"endpoint", "region"}:
-            raise SettingsError("MX_REFIT_STORE takes only ?endpoint=…&region=…. Put credentials in the environment.")
         if options.get("endpoint", "").startswith("http://"):
             options["client_options"] = {"allow_http": True}
         with self._trying("open"):

@@ -15,7 +15,7 @@ from modelexpress.errors import RefitError, SettingsError
 from modelexpress.identity.source import is_index
 from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.refit import names
-from modelexpress.refit.run.run import Run
+from modelexpress.refit.run.run import Run, Version
 from modelexpress.refit.slices import Slice, own_part
 from modelexpress.refit.trainer.history import PartnerHistory
 from modelexpress.refit.trainer.service import TrainerService
@@ -52,7 +52,7 @@ class Trainer:
         self.run, self.rank, self.world_size = names.checked("run", run), rank, world_size
         self.settings = settings = settings or Settings()
         self.version: str | None = None
-        self.forms_digest = ""  # Of the names and shapes of the version that `wait` last saw.
+        self.awaited: Version | None = None  # What `wait` last saw.
         self._repeats: Counter[str] = Counter()
         self._identity, self._worker_id = names.trainer_identity(self.run, world_size), new_name()
         with contextlib.ExitStack() as stack:
@@ -131,8 +131,8 @@ class Trainer:
         cover it, or if a pull has failed since this rank last called it."""
         if self.version is None:
             raise RefitError("there is no version to wait for. Call publish first.")
-        version = self._run.find(self.version)
-        publication, self.forms_digest = version.publication, version.catalog.forms_digest
+        self.awaited = self._run.find(self.version)
+        publication = self.awaited.publication
         if self._uploads:
             self._uploads.wait_for(publication)
         if failures := self._run.wait_for_readers(self.version, collector=self._worker_id):
@@ -147,7 +147,7 @@ class Trainer:
             worker_rank=self.rank, status=p2p_pb2.SOURCE_STATUS_READY, worker_grpc_endpoint=self._endpoint
         )
         if self.settings.refit_store:
-            worker.topology[labels.STORE] = self.settings.refit_store
+            worker.topology[labels.STORE] = self.settings.refit_store.partition("?")[0]
         return (
             p2p_pb2.PublishMetadataRequest(identity=to_wire(identity), worker=worker, worker_id=worker_id),
             SyncRequest(

@@ -1,5 +1,6 @@
 """Writes a trainer rank's part of each version to an object store, while the training goes on."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -40,8 +41,17 @@ class Uploads:
     def begin(self, status: pb.TrainerStatus, copies: Mapping[OwnedSlice, torch.Tensor], base: str) -> None:
         """The copies must stay as they are until `finish` returns."""
         # The ranks are compared now, since one whose upload is quick may go on to the next version before ours ends.
-        whole = None if status.rank else DaemonExecutor().submit(self._run.find, status.version, expected=True)
+        whole = None
+        if not status.rank:
+            hold = contextlib.ExitStack()
+            with contextlib.suppress(RefitError):  # The search then fails for the same cause.
+                hold.enter_context(self._run.hold_version(status.version, is_awaited=False))
+            whole = DaemonExecutor().submit(self._find, status.version, hold)
         self._job = DaemonExecutor().submit(self._upload, status, copies, base, whole)
+
+    def _find(self, version: str, hold: contextlib.ExitStack) -> Version:
+        with hold:
+            return self._run.find(version, expected=True)
 
     def finish(self) -> None:
         if self._job and (error := self._job.exception()):
@@ -70,10 +80,10 @@ class Uploads:
         whole: Future[Version] | None,
     ) -> None:
         last, self._last = self._last, pb.TrainerStatus()
-        is_delta = base and (base, status.inventory_digest) == (last.version, last.inventory_digest)
+        is_delta = self._blocks and (base, status.inventory_digest) == (last.version, last.inventory_digest)
         self._deltas = self._deltas + 1 if is_delta and self._deltas < _MOST_DELTAS else 0
         try:
-            index = self._write_blocks(status.publish_id, copies)
+            index = self._write_blocks(status.publish_id, copies, keeps=bool(base))
         finally:
             wait([whole] if whole else [])
         index.base = last.publish_id if self._deltas else ""
@@ -82,7 +92,10 @@ class Uploads:
         if whole:
             self._complete(whole.result())
 
-    def _write_blocks(self, publish_id: str, copies: Mapping[OwnedSlice, torch.Tensor]) -> pb.StoredRank:
+    def _write_blocks(
+        self, publish_id: str, copies: Mapping[OwnedSlice, torch.Tensor], *, keeps: bool
+    ) -> pb.StoredRank:
+        """A trainer that has named a base is likely to do so again, so it `keeps` the blocks for the next delta."""
         before, self._blocks = self._blocks if self._deltas else {}, {}
         index, content, writes = pb.StoredRank(), bytearray(), list[Future[None]]()
 
@@ -95,7 +108,9 @@ class Uploads:
                 writes[-_OBJECTS_AT_ONCE].result()
 
         for owned, tensor in _blocks_of(copies):
-            self._blocks[owned] = block = _bytes_of(owned, tensor)
+            block = _bytes_of(owned, tensor)
+            if keeps:
+                self._blocks[owned] = block
             digest, (form, stored) = (
                 xxhash.xxh3_128_digest(block.numpy().data),
                 _smallest(before.pop(owned, None), block),
@@ -108,7 +123,7 @@ class Uploads:
             write()
         for job in writes:
             job.result()
-        index.inventory = packing.inventory_to_wire(self._blocks).SerializeToString()
+        index.inventory = packing.inventory_to_wire(owned for owned, _ in _blocks_of(copies)).SerializeToString()
         return index
 
     def _complete(self, version: Version) -> None:

@@ -15,19 +15,18 @@ _ANYWHERE = re.compile(
 )
 # DDP, DeepSpeed, Megatron's Float16Module and averaged models wrap the whole. A draft keeps its own prefix.
 _AT_THE_START = re.compile(r"^(draft\.)?(module\.)+")
-_PEFT = re.compile(r"^base_model\.model\.")
 # Transformer Engine keeps its FP8 history in a state dict, and an averaged model its count.
 _NOT_A_WEIGHT = re.compile(r"(.*\.)?_extra_state\d*|n_averaged")
 
 _MERGE = (
-    "belongs to a PEFT adapter, which the base weights lack. Publish the state dict of a merged copy, such as "
+    "is a PEFT model's, whose base weights lack the adapter. Publish the state dict of a merged copy, such as "
     "copy.deepcopy(model).merge_and_unload()"
 )
 _REFUSED = {
     # Phi-4's checkpoint has two adapters of its own, which the engine knows.
     r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\.(?!vision\.|speech\.)": _MERGE,
     r"\.(modules_to_save|ia3_l|trainable_tokens_delta)\.": _MERGE,
-    r"^prompt_encoder\.|^base_model\.model\..*\.default(\.|$)": _MERGE,
+    r"^prompt_encoder\.|^base_model\.model\.": _MERGE,
     r"(^|\.)_flat_param$": "is FSDP's flat buffer of many weights. Publish state_dict(), and not named_parameters()",
     r"\.parametrizations\.\w+\.original$|\.weight_orig$": (
         "is only what a weight is computed from. Publish the module's `weight` under the checkpoint's name"
@@ -47,8 +46,6 @@ def unwrapped(weights: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
             continue
         if _REFUSED_NAME.search(name):
             raise RefitError(f"{given} {next(why for pattern, why in _REFUSED.items() if re.search(pattern, name))}.")
-        if _PEFT.match(name):
-            name = _PEFT.sub("", name).replace(".base_layer.", ".")
         if hasattr(value, "local_shards"):  # FSDP's sharded state dict.
             shards = value.local_shards()
             yield from ((name, Slice(part.tensor, part.metadata.shard_offsets, value.size())) for part in shards)

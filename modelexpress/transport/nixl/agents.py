@@ -47,7 +47,11 @@ class Agents:
     def release(self, store: PieceStore) -> None:
         with self._lock:
             if agent := self._kept.pop(store, None):
-                agent.close()
+                agent.deregister(store)
+                if not self._unused and self._device_for(store) is self._device:
+                    self._unused = agent  # The store's successor need not wait for a new one.
+                else:
+                    agent.close()
             self.stop_serving(store)
 
     def take_back(self, store: PieceStore, agent: Agent) -> bool:
@@ -97,9 +101,9 @@ class Agents:
             agent.close()
 
     def close(self) -> None:
-        self.close_unused()
         with self._lock:
             for store in list(self._kept):
                 self.release(store)
+            self.close_unused()
             while self._serving:
                 self._serving.popitem()[1].close()

@@ -30,8 +30,8 @@ def test_grpo_trains_as_it_does_with_reloads_from_disk(registry, tmp_path):
 def test_a_peft_model_is_refused_with_a_remedy_that_works(config, trainers, rollout, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(make("dense", tmp_path / "model"))
     names, (trainer,), reader = set(base.state_dict()), trainers(1), rollout(lambda name, tensor: tensor)
-    model = peft.get_peft_model(base, config)
-    with pytest.raises(mx.RefitError, match=r"PEFT adapter.*copy.deepcopy\(model\).merge_and_unload"):
+    model = peft.get_peft_model(base, config, adapter_name="policy")
+    with pytest.raises(mx.RefitError, match=r"PEFT model.*copy.deepcopy\(model\).merge_and_unload"):
         trainer.publish(1, model.state_dict())
     trainer.publish(1, merged := copy.deepcopy(model).merge_and_unload())
     reader.update(1)

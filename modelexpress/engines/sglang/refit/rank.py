@@ -111,9 +111,9 @@ class _Rank:
             report |= self._session.follower.progress()
         return report
 
-    def _follow(self, run: str, version_id: str, optional: str = "", forms: str = "") -> None:
+    def _follow(self, run: str, version_id: str, optional: str = "", forms: str = "", token: str = "") -> None:
         self._session.follow(run, optional, self._settings())
-        self._session.follower.prefetch(names.checked("version_id", version_id), forms)
+        self._session.follower.prefetch(names.checked("version_id", version_id), forms, token)
 
     def update(self, version: str) -> str:
         """Returns why it failed, if it did."""

@@ -39,6 +39,7 @@ class ModelExpressWeightTransferInitInfo(WeightTransferInitInfo):  # type: ignor
     version_id: str | int | None = None  # To pull in the background.
     optional: str = ""  # A pattern for the parameters that a version need not fill.
     forms: str = ""  # The digest of that version's names and shapes.
+    token: str = ""  # Of its publication, since an earlier job may have used the name.
     # These are as in NVIDIA's package.
     model_name: str | None = None
     server_url: str | None = None
@@ -83,10 +84,10 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         if info.object_storage_type and not settings.refit_store:
             options = {"endpoint": info.object_storage_endpoint_url, "region": info.object_storage_region_name}
             query = urlencode({name: value for name, value in options.items() if value})
-            store = f"{store_of_trainer(run, process.worker(settings)).partition('?')[0]}?{query}"
+            store = f"{store_of_trainer(run, process.worker(settings))}?{query}"
         self._session.follow(run, info.optional, settings, store)
         if info.version_id is not None:
-            self._session.follower.prefetch(names.checked("version_id", info.version_id), info.forms)
+            self._session.follower.prefetch(names.checked("version_id", info.version_id), info.forms, info.token)
 
     def start_weight_update(self) -> None:
         """Nothing changes before every rank has pulled."""

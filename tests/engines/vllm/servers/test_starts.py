@@ -107,7 +107,9 @@ def test_a_server_that_cannot_reach_the_hub_gets_its_files_and_an_adapter_from_a
 
     def logprobs(server, model):
         body = {"model": model, "prompt": "hello", "max_tokens": 6, "temperature": 0, "logprobs": 1}
-        return server.request("/v1/completions", body | {"cache_salt": model.replace("/", "-")})["choices"][0]["logprobs"]
+        return server.request("/v1/completions", body | {"cache_salt": model.replace("/", "-")})["choices"][0][
+            "logprobs"
+        ]
 
     adapter = make_adapter(checkpoint("dense"), tmp_path / "adapter")
     source = serve("source", "--lora-modules", f"sql={adapter}", HF_HUB_OFFLINE="1")
