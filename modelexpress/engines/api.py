@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
@@ -73,6 +74,14 @@ class EngineApi:
         with contextlib.suppress(ValueError):
             return json.loads(text)
         return text
+
+    def has_stopped_listening(self) -> bool:
+        url = urlsplit(self.url)
+        try:
+            socket.create_connection((url.hostname, url.port or (443 if url.scheme == "https" else 80)), 1).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
 
 
 def _message(error: urllib.error.HTTPError) -> str:

@@ -2,6 +2,7 @@
 server. The training ranks are processes in a real gloo group, and the servers really pull."""
 
 import json
+import socket
 import sys
 import threading
 from argparse import Namespace
@@ -14,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 import modelexpress as mx
+from modelexpress.engines.refit import driver
 from modelexpress.frameworks import slime_refit, vime_refit
+from modelexpress.threads import DaemonExecutor
 from tests.refit.parties import Rollout, moe
 from tests.support.processes import Ranks, RemoteError
 from tests.test_docs import blocks
@@ -208,3 +211,13 @@ def test_slimes_hook_replaces_the_class_that_its_actor_names(monkeypatch):
         slime_refit.install(Namespace(colocate=True))
     slime_refit.install(Namespace(colocate=False))
     assert callable(actor.UpdateWeightFromDistributed) and actor.UpdateWeightFromTensor is None
+
+
+def test_a_server_that_shuts_down_with_our_request_unanswered_is_not_waited_for(trainers, stack, monkeypatch):
+    monkeypatch.setattr(driver, "_LOOK_SECONDS", 0.05)
+    (trainer,), listener = trainers(1), stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    trainer.publish(1, small(1))
+    job = DaemonExecutor().submit(mx.update_vllm, trainer, f"127.0.0.1:{listener.getsockname()[1]}")
+    stack.enter_context(listener.accept()[0])
+    listener.close()
+    assert "the server has shut down" in str(job.exception(30))

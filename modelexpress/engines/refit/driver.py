@@ -3,6 +3,7 @@
 import abc
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from modelexpress.engines.api import ApiError, EngineApi, base_url
@@ -12,7 +13,7 @@ from modelexpress.threads import DaemonExecutor
 
 # A request may take as long as a pull, an install and a margin. By then a replica with live ranks has answered.
 _PHASES, MARGIN_SECONDS = 2, 15
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _LOOK_SECONDS = 0.2, 5
 # The version of a server whose weights are changing.
 INCOMPLETE = "incomplete"
 
@@ -48,8 +49,13 @@ class Server(abc.ABC):
         return self._request(route, body, timeout)
 
     def _request(self, route: str, body: object = None, timeout: float = 0) -> Any:
+        job = DaemonExecutor().submit(self._api.request, f"/{route}", body, timeout=timeout)
+        # When its engine dies, vLLM stops listening, but never answers the requests that it has.
+        while wait([job], _LOOK_SECONDS).not_done:
+            if self._api.has_stopped_listening():
+                raise RefitError(f"{self._api.url}/{route}: the server has shut down. See its log.")
         try:
-            return self._api.request(f"/{route}", body, timeout=timeout)
+            return job.result()
         except ApiError as error:
             if error.status == 404:
                 raise RefitError(f"{self._api.url}/{route}: it has no such route; {self._missing(route)}") from None

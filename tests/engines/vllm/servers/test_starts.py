@@ -118,5 +118,5 @@ def test_a_server_that_cannot_reach_the_hub_gets_its_files_and_an_adapter_from_a
     target = serve("target", MX_REQUIRE_PEERS="1")
     assert [logprobs(target, model) for model in (REPO, "sql")] == expected
     assert expected[0] != expected[1]
-    with pytest.raises(Exception, match="404"):
+    with pytest.raises(Exception, match="`unknown` does not exist"):
         logprobs(target, "unknown")

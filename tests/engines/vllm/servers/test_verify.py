@@ -30,6 +30,7 @@ def test_workers_publish_the_id_that_the_identity_command_prints(checkpoint):
 
 
 DP2_EP, TP2_EP = "-dp 2 -ep", "-tp 2 -ep"
+STAGES = "--worker-extension-cls tests.engines.vllm.servers.eager_stages.Extension"
 
 
 @pytest.mark.vllm
@@ -40,7 +41,7 @@ DP2_EP, TP2_EP = "-dp 2 -ep", "-tp 2 -ep"
     [
         ("moe", DP2_EP, ""),
         ("moe", "", DP2_EP),
-        ("moe", "-pp 2 --no-async-scheduling", DP2_EP),
+        ("moe", f"-pp 2 {STAGES}", f"{DP2_EP} {STAGES}"),
         ("moe", TP2_EP, DP2_EP),
         ("dense", "", "-tp 2"),
         ("dense", "-tp 2", ""),
@@ -49,7 +50,14 @@ DP2_EP, TP2_EP = "-dp 2 -ep", "-tp 2 -ep"
 )
 def test_a_server_starts_from_one_of_another_layout(kind, source, target, checkpoint):
     result = run_command(
-        "verify", checkpoint(kind), *SMALL, "--source-flags", source, "--target-flags", target, env=SERVE
+        "verify",
+        checkpoint(kind),
+        *SMALL,
+        "--source-flags",
+        source,
+        "--target-flags",
+        target,
+        env={**SERVE, "PYTHONPATH": str(ROOT)},
     )
     assert result.returncode == 0 and "PASSED: every rank came from a peer, and" in result.stdout, (
         result.stdout + result.stderr
