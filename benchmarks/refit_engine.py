@@ -1,6 +1,7 @@
 """How long a refit pauses a real vLLM rank, and what a thousand of them leave behind."""
 
 import contextlib
+import ctypes
 import os
 import statistics
 import tempfile
@@ -22,6 +23,14 @@ from tests.support.processes import RegistryProcess
 # Each expert's tensors have 2 MB. Those of DeepSeek-V3 have 14 MB.
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 6}
 _ROUNDS, _VERSIONS = 9, 1000
+_NO_HUGE_PAGES = 41
+
+
+def keep_freed_pages():
+    """As a GPU's allocator does. Otherwise page faults triple the time of either side, at random."""
+    trim_threshold, most_mappings = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def pause_of_update(rank, version):
@@ -65,10 +74,14 @@ def run():
 
 def _pauses(folder, start, trainers):
     models = [make("moe", folder / str(seed) / "moe", seed, **SIZES) for seed in (1, 2)]
-    ours, theirs = start(models[0], **REFIT), start(models[0], load_format="auto")
-    for count, measure in [
-        (1, "Refit: pause against vLLM's own reload"),
-        (2, "The same if every tensor comes in two halves"),
+    sharing, alone, theirs = replicas = [
+        start(models[0], before=keep_freed_pages, **options)
+        for options in (REFIT, {**REFIT, "load_format": "auto"}, {"load_format": "auto"})
+    ]
+    for ours, count, measure in [
+        (sharing, 1, "Refit: pause against vLLM's own reload"),
+        (alone, 1, "The same for a rank that does not share"),
+        (sharing, 2, "The same if every tensor comes in two halves"),
     ]:
         times = []
         with trainers(count) as group:
@@ -81,12 +94,14 @@ def _pauses(folder, start, trainers):
         if ours.answers() != theirs.answers():
             raise RuntimeError("the refit and the reload give other answers")
         yield at_most(measure, refitted / reloaded, 1.05, f"{refitted:.3f} s and {reloaded:.3f} s")
-    ours.kill()
-    theirs.kill()
+    for replica in replicas:
+        replica.kill()
 
 
 def _many_versions(folder, start, trainers):
     models = [make("dense", folder / f"small-{seed}" / "dense", seed) for seed in (1, 2)]
+    # The kernel would fill malloc's thinly used arenas with huge pages over time, which is no growth of ours.
+    ctypes.CDLL(None).prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)
     replica, seen = start(models[0], **REFIT), []
     first = replica.answers()
     with trainers(1) as group:

@@ -28,6 +28,7 @@ class Plan:
     tied: list[list[str]]  # Tensors of the version that end in one parameter.
     writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
     idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
+    padded_shapes: Collection[torch.Size] = ()  # Of the tensors that get values for only some of their elements.
     drafts: dict[int, "Plan"] = field(default_factory=dict)  # Of the drafts that the version fills, by their number.
 
     def check(self, receiver: Receiver) -> None:

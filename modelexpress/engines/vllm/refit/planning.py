@@ -49,8 +49,10 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         idle = [name for name, twin in _persistent_buffers(model) if not writes.by_row(twin)]
         stale = [name for name in idle if not _CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
         require_filled(version, [*unfilled, *stale], optional, lost)
+        tensors_of_layers = [*twins.values(), *model.buffers()]
+        padded = {twin.shape for twin in tensors_of_layers if writes.by_row(twin).total() != twin.numel()}
     tied = [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1]
-    return Plan(kept + stale, tied, writes.some_are_direct, idle)
+    return Plan(kept + stale, tied, writes.some_are_direct, idle, padded)
 
 
 def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

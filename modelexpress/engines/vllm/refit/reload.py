@@ -45,7 +45,8 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
     def zeroed(tensor: torch.Tensor) -> Any:
         """Padding is never loaded, and would be whatever the memory held."""
         made = materialize(tensor)
-        made.untyped_storage().fill_(0)
+        if made.shape in plan.padded_shapes or not made.is_contiguous():
+            made.untyped_storage().fill_(0)
         return made
 
     with (
