@@ -127,11 +127,11 @@ def run():
         f"gloo {their_received / shard:.2f}",
     )
     ideal = 8 * their_received / MEGABITS / 1e6
-    beside = f"{seconds:.2f} s ({first:.2f} s with planning); gloo {their_seconds:.2f} s; "
-    beside += f"the model once over a link {ideal:.2f} s"
+    beside = f"{seconds:.2f} s ({first:.2f} s with planning); gloo {their_seconds:.2f} s"
     yield at_least(
         "Refit of 4 EP ranks from 2 trainer ranks, times faster than gloo", their_seconds / seconds, 2, beside
     )
+    yield at_least("The same against an ideal broadcast of a single copy", ideal / seconds, 2, f"{ideal:.2f} s")
     yield at_most(
         "Refit: bytes sent as a delta with 2% changed, % of a full sync",
         100 * delta_sent / sent,
