@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engines.sglang.ranks import PEERS, attention_dp
-from tests.engines.sglang.test_server import origins, serve  # noqa: F401
+from tests.engines.sglang.test_server import origins
 from tests.engines.vllm.checkpoints import EXPERTS, sealed_and_weightless
 
 pytestmark = pytest.mark.sglang
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.sglang
 DP_ATTENTION_EP = ["--tp-size", 2, *attention_dp(2), "--ep-size", 2]
 
 
-def test_one_rank_loads_from_dp_attention_with_ep(checkpoint, registry, start, serve, tmp_path):  # noqa: F811
+def test_one_rank_loads_from_dp_attention_with_ep(checkpoint, registry, start, serve, tmp_path):
     full, weightless = sealed_and_weightless(checkpoint("moe"), tmp_path)
     source, expected = start(full, *DP_ATTENTION_EP, size=2, wait=False), serve(full).answers()
     source.wait()
