@@ -23,7 +23,6 @@ from tests.support.processes import RegistryProcess
 # Each expert's tensors have 2 MB. Those of DeepSeek-V3 have 14 MB.
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 6}
 _ROUNDS, _VERSIONS = 9, 1000
-_NO_HUGE_PAGES = 41
 
 
 def keep_freed_pages():
@@ -100,8 +99,6 @@ def _pauses(folder, start, trainers):
 
 def _many_versions(folder, start, trainers):
     models = [make("dense", folder / f"small-{seed}" / "dense", seed) for seed in (1, 2)]
-    # The kernel would fill malloc's thinly used arenas with huge pages over time, which is no growth of ours.
-    ctypes.CDLL(None).prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)
     replica, seen = start(models[0], **REFIT), []
     first = replica.answers()
     with trainers(1) as group:

@@ -5,13 +5,14 @@ import weakref
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list, gather_object
+import torch.distributed as dist
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.refit.driver import update_vllm
 from modelexpress.errors import ModelExpressError, RefitError, SettingsError
+from modelexpress.load.vote import Ballot, Verdict, vote
 from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.settings import Settings
 
@@ -31,6 +32,8 @@ def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", *
 
     trainers: weakref.WeakKeyDictionary[Any, Trainer] = weakref.WeakKeyDictionary()
 
+    groups: list[dist.ProcessGroup] = []
+
     def sync_weights(generation: Any) -> None:
         if generation.mode != "server" or generation.lora_sync:
             _sync_as_trl_does(generation)
@@ -38,27 +41,31 @@ def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", *
         if generation not in trainers:
             while trainers:  # An earlier job of this process holds a copy of its model, and may have the same name.
                 trainers.popitem()[1].close()
-            (name,) = broadcast_object_list([run or f"trl-{secrets.token_hex(6)}"])
+            if not groups and dist.is_initialized():
+                groups.append(dist.new_group(backend="gloo"))
+            name = vote(groups, Ballot(Verdict.GO, run or f"trl-{secrets.token_hex(6)}")).text
             trainers[generation] = Trainer(name, settings=given)
             weakref.finalize(generation, trainers[generation].close)
         trainer = trainers[generation]
         version = 0 if trainer.version is None else int(trainer.version) + 1
         weights, base = getattr(generation, _EXPORT)(), trainer.version if deltas else None
         with torch.no_grad():
-            _together(lambda: trainer.publish(version, weights, base=base))
-        _together(lambda: None if trainer.rank else update_vllm(trainer, urls or generation.vllm_client.base_url))
+            _together(groups, lambda: trainer.publish(version, weights, base=base))
+        _together(
+            groups, lambda: None if trainer.rank else update_vllm(trainer, urls or generation.vllm_client.base_url)
+        )
 
     VLLMGeneration.sync_weights = sync_weights
     for method in _SET_UP:
         setattr(VLLMClient, method, lambda client, device=None: None)
 
 
-def _together(step: Any) -> None:
+def _together(groups: list[dist.ProcessGroup], step: Any) -> None:
     """Every rank serves its part until the update has ended, and all raise if one does."""
     failure = ""
     try:
         attempt(step)
     except ModelExpressError as error:
         failure = str(error)
-    if failure := max(gather_object([failure])):
-        raise RefitError(failure)
+    if (outcome := vote(groups, Ballot(Verdict.STOP if failure else Verdict.GO, failure))).verdict != Verdict.GO:
+        raise RefitError(failure or outcome.text)

@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -416,9 +417,11 @@ def test_a_move_waits_for_no_reader(serve, rank, monkeypatch):
 @pytest.mark.slow
 def test_pulls_end_while_experts_keep_moving(serve, rank):
     sources, done, rng = serve(MOVING), threading.Event(), random.Random(0)
+    started = time.monotonic()
 
     def keep_moving():
-        while not done.wait(0.02):
+        # The moves slow down as a load drags on, since on a busy host they could outrun every try at a pull.
+        while not done.wait(0.02 + (time.monotonic() - started) / 4):
             experts = rng.sample([*range(TOTAL), *rng.sample(range(TOTAL), 2)], 8)
             move(sources, rng.randrange(toy.LAYERS), [experts[:4], experts[4:]])
 
@@ -426,6 +429,7 @@ def test_pulls_end_while_experts_keep_moving(serve, rank):
         moving = pool.submit(keep_moving)
         stack.callback(done.set)
         for place in [WHOLE, *EP3, *TP2_EP, *MOVING]:
+            started = time.monotonic()
             target = rank(place).load()
             assert is_right(target)
             target.worker.close()

@@ -86,16 +86,16 @@ def force_one_identity():
     adapter.source_identity = lambda *args: mx.SourceIdentity(model_name="m", revision=args[2].revision())
 
 
-def test_other_experts_of_the_same_shape_have_another_id_and_are_refused_even_with_one(checkpoint, registry, start):
+def test_other_experts_of_the_same_shape_have_another_id_and_end_in_their_own_slots_even_with_one(
+    checkpoint, registry, start
+):
     model, ep = checkpoint("moe"), ["--tp-size", 2, "--ep-size", 2]
     reordered = ["--init-expert-location", json.dumps({"physical_to_logical_map": [[0, 2, 4, 6, 1, 3, 5, 7]] * 2})]
-    for before, reason in [
-        (None, "which differs in extra_parameters.expert_map"),
-        (force_one_identity, "expert map of"),
-    ]:
-        start(model, *ep, size=2, before=before)
+    for before in (None, force_one_identity):
+        source = start(model, *ep, size=2, before=before)
         target = start(model, *ep, *reordered, size=2, before=before)
-        assert field(target, "origin") == ["storage"] * 2 and reason in target.log()[0]
+        assert (field(target, "id") == field(source, "id")) == bool(before)
+        assert before or field(target, "origin") == ["peer"] * 2
         assert field(target, "experts") == ["0,2,4,6", "1,3,5,7"]
         assert target.run(experts_in_slots, model) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
