@@ -41,7 +41,7 @@ _OUTSIDE = {
     r"output_layer\.": "lm_head.",
 }
 # Their checkpoints hold other values, or other rows, than Megatron does.
-_REFUSED = ("layernorm_zero_centered_gamma", "attention_output_gate", "fp8_param")
+_REFUSED = ("layernorm_zero_centered_gamma", "attention_output_gate", "fp8_param", "fp4_param")
 
 
 def checkpoint_slices(
@@ -57,7 +57,7 @@ def checkpoint_slices(
                 inner.start_param_sync(force_sync=True)
             inner = inner.module
         config = inner.config
-        if refused := [option for option in _REFUSED if getattr(config, option, False)]:
+        if refused := [option for option in _REFUSED if getattr(config, option)]:
             raise RefitError(f"a model with {refused[0]} needs an export that converts its values")
         for shard in _shards(inner.sharded_state_dict()):
             for name, part in _named(shard, config):

@@ -111,3 +111,14 @@ def test_its_shards_are_the_checkpoints_tensors(options, spawn, rollout, tmp_pat
     model, found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(found.values())
     torch.testing.assert_close(model(TOKENS).logits, expected[..., :VOCABULARY], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("option", ["layernorm_zero_centered_gamma", "attention_output_gate", "fp8_param", "fp4_param"])
+def test_an_option_that_changes_the_stored_values_is_refused(option):
+    model = torch.nn.Module()
+    model.config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+    # Megatron's constructor would ask for Transformer Engine, so the option is set afterwards.
+    assert getattr(model.config, option) is False
+    setattr(model.config, option, True)
+    with pytest.raises(mx.RefitError, match=f"a model with {option} needs an export"):
+        next(checkpoint_slices(model, VOCABULARY))
