@@ -72,11 +72,18 @@ def train(model, server, folder, steps, *, from_disk):
     return [entry["reward"] for entry in trainer.state.log_history if "reward" in entry], equal
 
 
-def main(folder, registry, steps=20):
-    model, settings = make_model(folder / "model"), {"VLLM_SERVER_DEV_MODE": "1", "MX_SERVER_ADDRESS": registry}
-    print(f"Starting vLLM; its log is in {folder}", flush=True)
-    with contextlib.closing(Replica([str(model), *FLAGS], os.environ | settings, folder / "log", "")) as server:
+@contextlib.contextmanager
+def serving(model, registry, log):
+    settings = {"VLLM_SERVER_DEV_MODE": "1", "MX_SERVER_ADDRESS": registry}
+    with contextlib.closing(Replica([str(model), *FLAGS], os.environ | settings, log, "")) as server:
         server.wait_until_ready(500, lambda: None)
+        yield server
+
+
+def main(folder, registry, steps=20):
+    model = make_model(folder / "model")
+    print(f"Starting vLLM; its log is in {folder}", flush=True)
+    with serving(model, registry, folder / "log") as server:
         trl_refit.enable(server_address=registry)  # This is all that a job needs to add.
         rewards, equal = train(model, server, folder, steps, from_disk=False)
         version = server.request("/weight_info")["weight_version"]

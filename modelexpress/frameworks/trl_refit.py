@@ -1,7 +1,10 @@
 """Makes TRL's trainers update their vLLM server with refits. TRL has no hook, so three methods are replaced."""
 
+import contextlib
+import itertools
 import secrets
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +12,9 @@ import torch.distributed as dist
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 
-from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.refit.driver import update_vllm
-from modelexpress.errors import ModelExpressError, RefitError, SettingsError
+from modelexpress.errors import SettingsError
+from modelexpress.frameworks.together import together
 from modelexpress.load.vote import Ballot, Verdict, vote
 from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.settings import Settings
@@ -30,42 +33,36 @@ def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", *
     if not hasattr(VLLMGeneration, _EXPORT):
         raise SettingsError("this release of TRL exports its weights in a way that we do not know. Use 1.21.")
 
-    trainers: weakref.WeakKeyDictionary[Any, Trainer] = weakref.WeakKeyDictionary()
-
+    # A refit that fails takes a number too, so that the ranks agree on the next one.
+    jobs: weakref.WeakKeyDictionary[Any, tuple[Trainer, Iterator[int]]] = weakref.WeakKeyDictionary()
     groups: list[dist.ProcessGroup] = []
+
+    def begin_job(generation: Any) -> None:
+        while jobs:  # An earlier job of this process holds a copy of its model, and may have the same name.
+            jobs.popitem()[1][0].close()
+        if not groups and dist.is_initialized():
+            groups.append(dist.new_group(backend="gloo"))
+        name = vote(groups, Ballot(Verdict.GO, run or f"trl-{secrets.token_hex(6)}")).text
+        with contextlib.ExitStack() as opened:
+            made: list[Trainer] = []
+            together(groups, lambda: made.append(opened.enter_context(Trainer(name, settings=given))))
+            jobs[generation] = made[0], itertools.count()
+            weakref.finalize(generation, opened.pop_all().close)
 
     def sync_weights(generation: Any) -> None:
         if generation.mode != "server" or generation.lora_sync:
             _sync_as_trl_does(generation)
             return
-        if generation not in trainers:
-            while trainers:  # An earlier job of this process holds a copy of its model, and may have the same name.
-                trainers.popitem()[1].close()
-            if not groups and dist.is_initialized():
-                groups.append(dist.new_group(backend="gloo"))
-            name = vote(groups, Ballot(Verdict.GO, run or f"trl-{secrets.token_hex(6)}")).text
-            trainers[generation] = Trainer(name, settings=given)
-            weakref.finalize(generation, trainers[generation].close)
-        trainer = trainers[generation]
-        version = 0 if trainer.version is None else int(trainer.version) + 1
+        if generation not in jobs:
+            begin_job(generation)
+        trainer, versions = jobs[generation]
         weights, base = getattr(generation, _EXPORT)(), trainer.version if deltas else None
         with torch.no_grad():
-            _together(groups, lambda: trainer.publish(version, weights, base=base))
-        _together(
+            together(groups, lambda: trainer.publish(next(versions), weights, base=base))
+        together(
             groups, lambda: None if trainer.rank else update_vllm(trainer, urls or generation.vllm_client.base_url)
         )
 
     VLLMGeneration.sync_weights = sync_weights
     for method in _SET_UP:
         setattr(VLLMClient, method, lambda client, device=None: None)
-
-
-def _together(groups: list[dist.ProcessGroup], step: Any) -> None:
-    """Every rank serves its part until the update has ended, and all raise if one does."""
-    failure = ""
-    try:
-        attempt(step)
-    except ModelExpressError as error:
-        failure = str(error)
-    if (outcome := vote(groups, Ballot(Verdict.STOP if failure else Verdict.GO, failure))).verdict != Verdict.GO:
-        raise RefitError(failure or outcome.text)

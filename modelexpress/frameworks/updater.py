@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from modelexpress.engines.boundary import attempt
-from modelexpress.errors import ModelExpressError, RefitError, SettingsError
+from modelexpress.errors import SettingsError
+from modelexpress.frameworks.together import together
 from modelexpress.load.vote import Ballot, Verdict, vote
 from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.settings import Settings
@@ -29,6 +29,11 @@ class Updater:
         """For --custom-megatron-init-path, which runs just before the actor makes its updater."""
         if args.colocate:
             raise SettingsError("refits need rollout engines with GPUs of their own. Leave out --colocate.")
+        # Not every release has these two flags.
+        if getattr(args, "update_weight_transport", "") == "disk":
+            raise SettingsError("refits write no files for the engines to reload. Leave out --update-weight-transport.")
+        if getattr(args, "megatron_to_hf_mode", "") == "bridge":
+            raise SettingsError("refits use the direct export, not Megatron-Bridge's. Leave out --megatron-to-hf-mode.")
         options = dict(getattr(args, "modelexpress", None) or {})
 
         def create(args: Namespace, model: Any, weights_getter: Any, **keywords: Any) -> Updater:
@@ -63,8 +68,8 @@ class Updater:
         )
         self._engines: Sequence[Any] = ()
         self._metrics: dict[str, float] = {}
-        run = self._vote(Ballot(Verdict.GO, str(run or f"{self.package}-{secrets.token_hex(6)}"))).text
-        self._together(functools.partial(self._open, run, settings))
+        run = vote(self._groups(), Ballot(Verdict.GO, str(run or f"{self.package}-{secrets.token_hex(6)}"))).text
+        together(self._groups(), functools.partial(self._open, run, settings))
 
     def _open(self, run: str, settings: dict[str, Any]) -> None:
         self._trainer = Trainer(run, settings=Settings(**settings))
@@ -87,9 +92,9 @@ class Updater:
         """A failure on any rank raises RefitError on all of them."""
         self.weight_version += 1
         started = time.monotonic()
-        self._together(self._publish)
+        together(self._groups(), self._publish)
         published = time.monotonic()
-        self._together(self._update_engines)
+        together(self._groups(), self._update_engines)
         self._metrics = {
             "perf/mx_publish_time": published - started,
             "perf/mx_update_engine_weights_time": time.monotonic() - published,
@@ -118,15 +123,6 @@ class Updater:
         # An engine's further nodes have no URL. Like the framework's own updaters, this keeps the requests in flight.
         type(self).update_servers(self._trainer, [url for url in urls if url], pause="keep", optional=self._optional)
 
-    def _vote(self, ballot: Ballot) -> Ballot:
-        return vote([import_module(f"{self.package}.utils.distributed_utils").get_gloo_group()], ballot)
-
-    def _together(self, step: Callable[[], None]) -> None:
-        """A rank that left alone would keep the others waiting in the framework's next collective."""
-        ours = Ballot(Verdict.GO)
-        try:
-            attempt(step)
-        except ModelExpressError as error:
-            ours = Ballot(Verdict.STOP, f"training rank {dist.get_rank()}: {error}")
-        if (outcome := self._vote(ours)).verdict != Verdict.GO:
-            raise RefitError(ours.text or outcome.text)
+    def _groups(self) -> list[dist.ProcessGroup]:
+        """The framework replaces its group whenever it offloads the trainer, so we must not keep it."""
+        return [import_module(f"{self.package}.utils.distributed_utils").get_gloo_group()]

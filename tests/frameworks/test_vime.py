@@ -213,6 +213,12 @@ def test_slimes_hook_replaces_the_class_that_its_actor_names(monkeypatch):
     assert callable(actor.UpdateWeightFromDistributed) and actor.UpdateWeightFromTensor is None
 
 
+@pytest.mark.parametrize(("option", "value"), [("update_weight_transport", "disk"), ("megatron_to_hf_mode", "bridge")])
+def test_a_flag_that_would_go_round_the_updater_or_rename_its_weights_is_refused(option, value):
+    with pytest.raises(mx.ModelExpressError, match=f"Leave out --{option.replace('_', '-')}"):
+        vime_refit.install(Namespace(colocate=False, **{option: value}))
+
+
 def test_a_server_that_shuts_down_with_our_request_unanswered_is_not_waited_for(trainers, stack, monkeypatch):
     monkeypatch.setattr(driver, "_LOOK_SECONDS", 0.05)
     (trainer,), listener = trainers(1), stack.enter_context(socket.create_server(("127.0.0.1", 0)))
