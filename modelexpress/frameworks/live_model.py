@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from modelexpress.engines.process import process
 from modelexpress.errors import RefitError
-from modelexpress.refit.receiver.deferred import Deferred, written
+from modelexpress.model.build.operations import written
+from modelexpress.refit.receiver.deferred import Deferred
 
 _SCALE = re.compile(r"\.(q|k|v|prob)_scale$")
 

@@ -1,6 +1,7 @@
 """Walks a model's object graph and notes every tensor, plain value and class in it."""
 
 import array
+import contextlib
 import ctypes
 import enum
 import functools
@@ -38,6 +39,8 @@ _PROCESS_PACKAGES = (
     *("transformers.configuration_utils", "transformers.generation", "transformers.tokenization_utils_base"),
 )
 _NUMBERS = (bool, int, float, type(None))
+_PLAIN = frozenset({*_NUMBERS, str})
+_NEVER_DROPPED = (nn.Module, nn.Parameter, float)
 _LABELS = (str, bytes, complex, enum.Enum, np.generic, torch.dtype)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _BUFFERS = (bytearray, memoryview, array.array, ctypes.Array)
@@ -86,16 +89,19 @@ class ModelContents:
 
     def _visit(self, owner: str, step: str, slot: Slot) -> None:
         path, value = join(owner, step), slot.value
-        registered = slot.kind == "registered"
-        checkpointed = registered and slot.key not in slot.holder._non_persistent_buffers_set
-        if not isinstance(value, nn.Parameter | nn.Module | float):
+        checkpointed = slot.kind == "registered" and slot.key not in slot.holder._non_persistent_buffers_set
+        is_plain = type(value) in _PLAIN  # Most values are, and asking torch's classes about one is slow.
+        if not (type(value) is float if is_plain else isinstance(value, _NEVER_DROPPED)):
             # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
             names = self._engine_names if checkpointed else self._names
             if isinstance(slot.key, str) and names.fullmatch(slot.key):
                 self.dropped_by_name.append((owner, slot.key))
                 return
-            if not isinstance(value, torch.Tensor) and self._foreign(type(value)):
+            if not is_plain and not isinstance(value, torch.Tensor) and self._foreign(type(value)):
                 return
+        if is_plain:
+            self._note_value(owner, step, slot, value)
+            return
         if isinstance(value, np.ndarray):
             value = _from_numpy(path, value)
         elif isinstance(value, _BUFFERS):
@@ -107,12 +113,7 @@ class ModelContents:
         elif isinstance(value, torch.ScriptObject):
             raise WeightsError(f"{path} keeps its state in native code, where it cannot be read")
         elif type(value) in _NUMBERS or isinstance(value, _LABELS):
-            is_handle = not isinstance(value, float) and _HANDLE_NAMES.fullmatch(str(slot.key))
-            if not registered and not is_handle and "*" not in step:
-                self.values[owner, step] = slot
-            elif isinstance(value, float):  # It has no place of its own, so all such are compared together.
-                others = self.values[owner, step].value if (owner, step) in self.values else []
-                self.values[owner, step] = slot._replace(kind="fixed", value=sorted([*others, value]))
+            self._note_value(owner, step, slot, value)
             return
         elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             self.values[owner, step] = slot._replace(value=f"<{value.__qualname__}>")
@@ -128,6 +129,14 @@ class ModelContents:
         if type(value) is tuple or id(value) not in self._seen:
             self._seen[id(value)] = path
             self._queue.append((path, value))
+
+    def _note_value(self, owner: str, step: str, slot: Slot, value: Any) -> None:
+        is_handle = not isinstance(value, float) and _HANDLE_NAMES.fullmatch(str(slot.key))
+        if slot.kind != "registered" and not is_handle and "*" not in step:
+            self.values[owner, step] = slot
+        elif isinstance(value, float):  # It has no place of its own, so all such are compared together.
+            others = self.values[owner, step].value if (owner, step) in self.values else []
+            self.values[owner, step] = slot._replace(kind="fixed", value=sorted([*others, value]))
 
     def _foreign(self, kind: type) -> bool:
         if kind not in self._is_foreign:
@@ -191,24 +200,26 @@ def _slots(owner: Any) -> Iterator[tuple[str, Slot]]:
 def _attributes(owner: Any) -> Iterator[tuple[str, Slot]]:
     # Not getattr: a proxy's __getattr__ may load or raise.
     found = dict(object.__getattribute__(owner, "__dict__")) if type(owner).__dictoffset__ else {}
-    for base in type(owner).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                try:
-                    found[name] = member.__get__(owner)
-                except AttributeError:
-                    continue
+    for name, member in _declared_slots(type(owner)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            found[name] = member.__get__(owner)
     if isinstance(owner, nn.Module):
         for table in _MODULE_TABLES:
             yield from ((f".{k}", Slot(owner, "registered", k, v)) for k, v in found.pop(table).items())
         for name in (*_torch_settings(type(owner)), "_is_full_backward_hook"):
             found.pop(name, None)
         for name in [name for name in found if "_hooks" in name and isinstance(found[name], dict)]:
-            # Hooks are keyed by a counter that the whole process shares.
-            found[name] = tuple(found[name].values())
+            if hooks := found.pop(name):  # They are keyed by a counter that the whole process shares.
+                found[name] = tuple(hooks.values())
     for name in sorted(found, key=str):
         if not (type(found[name]) in (tuple, set) and not found[name]):
             yield f".{name}", Slot(owner, "attribute", name, found[name])
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared_slots(kind: type) -> list[tuple[str, Any]]:
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return [(name, member) for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _closure(function: types.FunctionType) -> Iterator[tuple[str, Slot]]:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from modelexpress.model.build.operations import storages
 from modelexpress.model.build.outline import Outline, made_up_value
 from modelexpress.model.memory import host_buffer
 from modelexpress.parts.reading import Reading
+from modelexpress.pieces.regions import ask_for_huge_pages
 
 _LARGEST_FILLED_BYTES = 1 << 16
 _EXPERT_WEIGHT = re.compile(r"\.experts\.(\d+)\.\w+\.weight(_packed)?$")
@@ -23,10 +25,13 @@ class Feed(NamedTuple):
 
     def load(self, model: nn.Module, reading: Reading, experts: Collection[int]) -> None:
         """`experts` are those that any layer of this rank holds."""
+        for storage in storages(model.parameters()):
+            if storage.device.type == "cpu":
+                ask_for_huge_pages(storage.data_ptr(), storage.nbytes())
         with reading.watching():
             for entries in self.outline:
                 model.load_weights(self._tensors(entries, reading, experts))  # type: ignore[operator]
-        reading.exits = frozenset(reading.history.exits)
+        reading.exits, reading.history.is_reading = frozenset(reading.history.exits), False
         reading.outline = self.outline
 
     def _tensors(

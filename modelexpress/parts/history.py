@@ -20,30 +20,14 @@ import xxhash
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from modelexpress.model.build.trace import only_views, storages
+from modelexpress.model.build.operations import named_arguments, only_views, storages, tensors_in, written
 from modelexpress.model.build.untouched import bytes_of, digest_of
 
 log = logging.getLogger(__name__)
 
 _SAMPLES_PER_AXIS = 5
 _COLLECTIVE = re.compile(r"c10d|all_?reduce|all_?gather|reduce_scatter")
-_REDUCTIONS = frozenset(
-    {
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "aminmax",
-        "sum",
-        "mean",
-        "median",
-        "prod",
-        "std",
-        "var",
-        "norm",
-        "linalg_vector_norm",
-    }
-)
+_REDUCTIONS = re.compile(r"a?(max|min)|aminmax|sum|mean|median|prod|std|var|(linalg_vector_)?norm")
 # These hand values to Python or to native code, without an operation that a dispatch mode could see.
 _EXITS = frozenset({"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"})
 
@@ -107,6 +91,8 @@ class History(_python_dispatch.TorchDispatchMode):
         self.exchanged: set[str] = set()  # Those from which values have reached other ranks.
         self.pooled: set[frozenset[str]] = set()  # Each went into one reduction over a tensor's outermost axis.
         self.is_broken = False
+        # Signatures rest on what the reading wrote. Later, it only matters which tensors a value comes from.
+        self.is_reading = True
         self._blank: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
         self._number: tuple[object, str, frozenset[str]] | None = None  # The last that Python has read and not written.
@@ -169,7 +155,7 @@ class History(_python_dispatch.TorchDispatchMode):
         """Names the tensor's value."""
         if not (memory := self.of(tensor)):
             # It may be an index that differs between ranks, or hold values that have come through Python.
-            has_values = tensor.numel() and next(storages([tensor]), None) is not None
+            has_values = self.is_reading and tensor.numel() and next(storages([tensor]), None) is not None
             values = bytes_of(tensor.detach().clone(memory_format=torch.contiguous_format)) if has_values else None
             return f"{tensor.dtype}{list(tensor.shape)}{'' if values is None else digest_of(values)}"
         if not memory.given:
@@ -216,8 +202,8 @@ class History(_python_dispatch.TorchDispatchMode):
             memory.sample = View.of(into), sample_of(source.squeeze())
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        inputs, results = list(_tensors([*args, *kwargs.values()])), list(_tensors([result]))
-        written = _written(func, args, kwargs)
+        inputs, results = list(tensors_in([*args, *kwargs.values()])), list(tensors_in([result]))
+        changed = [] if torch.Tag.inplace_view in func.tags else written(func, args, kwargs)
         name = func.__name__.partition(".")[0]
         if name in ("copy_", "fill_", "zero_"):  # They do not read what they overwrite.
             inputs, args = inputs[1:], args[1:]
@@ -227,22 +213,22 @@ class History(_python_dispatch.TorchDispatchMode):
         elif name.endswith("_like") or name.startswith("new_"):
             return
         known = [memory for tensor in inputs if (memory := self.of(tensor))]
-        aliased = set(storages(inputs + written))
+        aliased = set(storages(inputs + changed))
         fresh = [tensor for tensor in results if not aliased.issuperset(storages([tensor]))]
         if known and _COLLECTIVE.search(str(func)):
             self.exchanged.update(*(memory.names for memory in known))
-        if not written and not (known and (fresh or not results)):
+        if not changed and not (known and (fresh or not results)):
             return
         names = frozenset[str]().union(*map(self._names_in, inputs))
-        if name in _REDUCTIONS and inputs and _reduces_outermost_axis(func, args, kwargs):
+        if _REDUCTIONS.fullmatch(name) and inputs and _reduces_outermost_axis(func, args, kwargs):
             self.pooled.add(names)
         value = xxhash.xxh3_128_hexdigest(f"{func}{self._text([*args, *sorted(kwargs.items())])}".encode())
         if name == "fill_" and not inputs and self._number and self._number[0] == args[0]:
             (_, value, names), self._number = self._number, None
-        elif not results and not written:
+        elif not results and not changed:
             self._number = result, value, names
             self.exits.update(() if isinstance(result, bool) else names)
-        for number, tensor in enumerate(written + fresh):
+        for number, tensor in enumerate(changed + fresh):
             self._write(tensor, f"{value}/{number}", names)
 
     def _text(self, value: Any) -> str:
@@ -285,26 +271,10 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _reduces_outermost_axis(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Experts lie along that axis, so the result may depend on which of them a rank holds."""
-    values = dict(zip((spec.name for spec in func._schema.arguments), args, strict=False)) | kwargs
+    values = named_arguments(func, args, kwargs)
     tensor, axes = args[0], values.get("dim")
     if "other" in values or not tensor.ndim:  # That is `max` or `min` of two tensors.
         return False
     axes = [axes] if isinstance(axes, int) else axes or range(tensor.ndim)
     outermost = max(range(tensor.ndim), key=lambda axis: (axis == 0 or tensor.shape[axis] > 1) * tensor.stride(axis))
     return any(axis % tensor.ndim == outermost for axis in axes)
-
-
-def _tensors(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
-        return []
-    specs = func._schema.arguments
-    values = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
-    return list(_tensors(values.get(spec.name) for spec in specs if spec.alias_info and spec.alias_info.is_write))

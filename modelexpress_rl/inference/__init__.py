@@ -1,0 +1,1 @@
+"""The rollout's side, where NVIDIA's package has it."""

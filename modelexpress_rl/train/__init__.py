@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
 
 import torch
 import torch.distributed as dist
 
 from modelexpress.errors import SettingsError
 from modelexpress.refit import names
+from modelexpress.refit.run.bucket import store_url
 from modelexpress.refit.slices import Slice
 from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.settings import Settings
@@ -72,7 +72,7 @@ class ModelExpressTrainerClient:
         given = {"server_address": self.server_url}
         if store := config.object_storage:
             options = {"endpoint": store.endpoint_url, "region": store.region_name}
-            given["refit_store"] = f"{store.uri_prefix}?{urlencode({k: v for k, v in options.items() if v})}"
+            given["refit_store"] = store_url(store.uri_prefix, **options)
         group = config.process_group
         place = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
         self._trainer = Trainer(names.run_of_model(self.model_name), *place, Settings(**given))

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelexpress.errors import RefitError
-from modelexpress.refit.receiver.deferred import origins, written
+from modelexpress.model.build.operations import written
+from modelexpress.refit.receiver.deferred import origins
 from modelexpress.refit.receiver.receiver import Receiver, Tensors
 from modelexpress.refit.run.run import Version
 
@@ -30,9 +31,11 @@ class Plan:
     idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
     padded_shapes: Collection[torch.Size] = ()  # Of the tensors that get values for only some of their elements.
     drafts: dict[int, "Plan"] = field(default_factory=dict)  # Of the drafts that the version fills, by their number.
+    # What the last install learned of each call of a loader, in their order.
+    loader_calls: list[tuple[object, Any]] = field(default_factory=list)
 
     def check(self, receiver: Receiver) -> None:
-        for first, *others in self.tied:
+        for first, *others in (group for plan in (self, *self.drafts.values()) for group in plan.tied):
             if different := [name for name in others if not receiver.are_equal(first, name)]:
                 raise RefitError(
                     f"{first} and {different[0]} differ, but the engine tied them when it started. "
@@ -109,7 +112,7 @@ class MetaWrites(TorchDispatchMode):
         self._origins: defaultdict[int, set[str]] = defaultdict(set)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for view in written(func, args, kwargs or {}) if func._schema.is_mutable else ():
+        for view in written(func, args, kwargs or {}):
             if view.is_meta:
                 self.note(view, origins(args))
         return func(*args, **kwargs or {})

@@ -2,12 +2,11 @@
 
 import contextlib
 import dis
-import functools
 import gc
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from modelexpress.model.build.operations import only_views, storages, written
 from modelexpress.model.weights import Weights
 
 _TORCH_AND_WE = (str(Path(torch.__file__).parent), __file__, str(Path(__file__).parents[2] / "parts"))
@@ -68,13 +68,7 @@ class Trace(TorchDispatchMode):
         )
         # Layers that have no memory at first get their placeholders from this operation.
         if name == "uniform_" or (not takes_only_the_shape and any(s in self._origins for s in storages(given))):
-            values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-            written = [
-                values.get(argument.name)
-                for argument in func._schema.arguments
-                if argument.alias_info and argument.alias_info.is_write and "workspace" not in argument.name
-            ]
-            self.mark([result, *written])
+            self.mark([result, *written(func, args, kwargs, but="workspace")])
             code = _caller().f_code
             if name in ("item", "_local_scalar_dense") or _UNSEEN_EXITS.intersection(code.co_names):
                 self._read_numbers.add(code)
@@ -123,29 +117,6 @@ class _Filled:
         """Spans that touch are not joined, so a storage that several fill is looked at tensor by tensor."""
         index = int(np.searchsorted(self._starts, address, side="right")) - 1
         return not nbytes or (index >= 0 and address + nbytes <= self._ends[index])
-
-
-@functools.cache
-def only_views(func: Any) -> bool:
-    """In inference mode, an operation such as `reshape` arrives before it is decided whether it copies."""
-    return bool(getattr(func, "is_view", False)) and not func._can_decompose() and "lift" not in func.__name__
-
-
-def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
-    for value in values:
-        if type(value) is torch.Tensor and value.layout == torch.strided:  # The usual case, by a shorter way.
-            if not value.is_meta and torch._C._has_storage(value):
-                yield value.untyped_storage()
-        elif isinstance(value, list | tuple):
-            yield from storages(value)
-        elif hasattr(value, "__tensor_flatten__"):
-            yield from storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
-        elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-            with torch._C.DisableTorchFunction():
-                has_memory = value.layout == torch.strided and not value.is_meta and torch._C._has_storage(value)
-                storage = value.untyped_storage() if has_memory else None
-            if storage is not None:
-                yield storage
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -13,9 +13,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from modelexpress.errors import RefitError
+from modelexpress.model.build.operations import written
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
-from modelexpress.refit.run.catalog import Form
+from modelexpress.parts.slices import Form
 
 _Arguments = tuple[Any, ...]
 Blocks = Mapping[str, list[tuple[Box, torch.Tensor]]]
@@ -81,14 +82,6 @@ def _leaves(args: _Arguments, kwargs: Mapping[str, Any]) -> Iterator[Any]:
     yield from tree_leaves((args, kwargs))
 
 
-def written(func: Any, args: _Arguments, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The tensors that an operation changes."""
-    specs = func._schema.arguments
-    values = {**{spec.name: value for spec, value in zip(specs, args, strict=False)}, **kwargs}
-    changed = [values.get(spec.name) for spec in specs if spec.alias_info and spec.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
-
-
 def origins(args: _Arguments) -> list[str]:
     """The checkpoint's tensors that an operation reads directly."""
     return [leaf._origin for leaf in tree_leaves(args) if isinstance(leaf, Deferred) and leaf._origin]
@@ -128,13 +121,17 @@ class Trace:
         self._computed_with.add(tensor._origin)
         return torch.ones((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
+    @functools.cached_property
+    def _scaled_layers(self) -> set[str]:
+        paths = (name.split(".") for name in self._forms if "scale" in name)
+        return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
+
     def _refuse_bare_codes(self, name: str, into: torch.dtype) -> None:
         """The parameters of a quantised model have the right names and shapes, and a copy would convert them."""
         dtype = self._forms[name].dtype
-        if name.endswith(".weight") and dtype.itemsize == 1 < into.itemsize and into.is_floating_point:
-            layer = name.removesuffix("weight")
-            if not any(other.startswith(layer) and "scale" in other for other in self._forms):
-                raise RefitError(f"{name} is {dtype} with no scale, and the engine holds it as {into}. Dequantise it.")
+        is_widened = dtype.itemsize == 1 < into.itemsize and into.is_floating_point
+        if is_widened and name.endswith(".weight") and name.removesuffix(".weight") not in self._scaled_layers:
+            raise RefitError(f"{name} is {dtype} with no scale, and the engine holds it as {into}. Dequantise it.")
 
     def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         tree_map_only(Deferred, self._note, (args, kwargs))
@@ -158,7 +155,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Replay:
-    """Hands out copies, so nothing that the engine keeps or edits is the memory that the next version lands in."""
+    """Nothing that the engine keeps or edits is the memory that the next version lands in: of those it gets copies."""
 
     def __init__(
         self, forms: Mapping[str, Form], blocks: Blocks, names: Iterable[str], only_copied: Container[str] = ()

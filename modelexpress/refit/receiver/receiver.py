@@ -14,11 +14,12 @@ import torch
 from modelexpress.errors import RefitError, SourceError
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
+from modelexpress.parts.slices import Form
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.receiver.buffer import ReceiveBuffer
 from modelexpress.refit.receiver.deferred import Replay, Trace
-from modelexpress.refit.run.catalog import Catalog, Form
+from modelexpress.refit.run.catalog import Catalog
 from modelexpress.refit.run.run import Run, Version
 from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve import metrics
@@ -125,9 +126,6 @@ class Receiver:
             return False
         replay = Replay(self._forms, self._blocks, ())
         return all(torch.equal(replay.read(first, box), replay.read(second, box)) for box in self._needs[first])
-
-    def forget_plan(self) -> None:
-        self.planned_for, self.held = "", None
 
     def _lay_out(self, catalog: Catalog) -> None:
         """Slices are grouped by who else is likely to need them: the same experts, the same slices, or everyone."""

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, urlencode
 
 import xxhash
 from google.protobuf.message import Message
@@ -16,6 +16,10 @@ M = TypeVar("M", bound=Message)
 
 _FORMAT = "v1"
 LATEST = "latest"
+
+
+def store_url(prefix: str, **options: str | None) -> str:
+    return f"{prefix}?{urlencode({name: value for name, value in options.items() if value})}"
 
 
 def version_key(version: str) -> str:

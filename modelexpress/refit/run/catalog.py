@@ -4,21 +4,14 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-import torch
 
 from modelexpress.errors import RefitError
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
+from modelexpress.parts.slices import Form
 from modelexpress.refit import packing
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.slices import OwnedSlice
-
-
-class Form(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
 
 
 class Catalog:

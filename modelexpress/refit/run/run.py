@@ -137,9 +137,7 @@ class Run:
 
     def leaders_status(self) -> TrainerStatus | None:
         """None if rank 0 does not answer."""
-        with contextlib.suppress(RefitError):
-            return self._with_leader(TrainerClient.status)
-        return None
+        return leader[1] if (leader := self._leader()) else None
 
     def has_replaced(self, publication: Publication) -> bool:
         """Whether the trainer has published under that name again."""
@@ -164,13 +162,12 @@ class Run:
         try:
             if not (leader := self._leader()):
                 raise RefitError(plain(f"rank 0 of the trainer of {self.name} cannot be found: {self._ask_ranks()[1]}"))
-            return call(leader)
+            return call(leader[0])
         except SourceError as error:
             raise RefitError(f"rank 0 of the trainer of {self.name}: {error}") from None
 
-    def _leader(self) -> TrainerClient | None:
+    def _leader(self) -> tuple[TrainerClient, TrainerStatus] | None:
         for known in self._clients[:1]:
             with contextlib.suppress(SourceError):
-                known.status()
-                return known
-        return next((client for client, status in self._ask_ranks()[0] if not status.rank), None)
+                return known, known.status()
+        return next((answer for answer in self._ask_ranks()[0] if not answer[1].rank), None)

@@ -1,0 +1,1 @@
+"""Adapters for inference engines, where NVIDIA's package has them."""

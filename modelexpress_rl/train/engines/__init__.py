@@ -1,0 +1,1 @@
+"""Adapters for training engines, where NVIDIA's package has them."""

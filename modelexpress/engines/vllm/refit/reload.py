@@ -1,6 +1,8 @@
 """Installs a version through vLLM's own reload, and closes the gaps in that which would go unnoticed."""
 
 import contextlib
+import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,10 +23,11 @@ from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.fields import MOVES_EXPERTS
 from modelexpress.engines.vllm.refit.cpu_reload import refuse_unreloadable_kernels, repacking
 from modelexpress.errors import RefitError
-from modelexpress.refit.receiver.deferred import written
+from modelexpress.model.build.operations import written
 from modelexpress.refit.receiver.receiver import Tensors
 
 _HAS_MODES = hasattr(reload, "start_reload")  # From 0.34.
+_PLAIN = str | int | None
 
 
 def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
@@ -54,6 +57,7 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
         _keeping(model, plan.idle_buffers),
         set_default_torch_dtype(model_config.dtype),
         replaced(meta, "materialize_meta_tensor", zeroed),
+        _counting_once(plan.loader_calls),
         repacking(model) if device.type == "cpu" else contextlib.nullcontext(),
     ):
         try:
@@ -77,6 +81,34 @@ def _keeping(model: nn.Module, buffers: Sequence[str]) -> Iterator[None]:
     finally:
         for buffer, values in saved:
             buffer.data.copy_(values)
+
+
+@contextlib.contextmanager
+def _counting_once(known: list[tuple[object, Any]]) -> Iterator[None]:
+    """vLLM runs each loader twice, the first time only to count what it copies. That is most of a reload's Python.
+
+    For a matrix the count follows from the shapes, so the last install's is reused while the calls are the same.
+    """
+    count, numbers = layerwise.get_numel_loaded, itertools.count()
+
+    def count_or_recall(loader: Any, call: inspect.BoundArguments) -> Any:
+        form, number = _form_of_call(call), next(numbers)
+        if number >= len(known) or known[number][0] != form:
+            known[number:] = [(form, count(loader, call))]
+        elif form is None:
+            return count(loader, call)
+        return known[number][1]
+
+    with replaced(layerwise, "get_numel_loaded", count_or_recall):
+        yield
+
+
+def _form_of_call(call: inspect.BoundArguments) -> object:
+    """None if the loader may go by more than this, as one for a single scale may go by its value."""
+    values = [*call.args, *call.kwargs.values()]
+    if all(value.ndim > 1 if isinstance(value, torch.Tensor) else isinstance(value, _PLAIN) for value in values):
+        return [(value.dtype, value.shape) if isinstance(value, torch.Tensor) else value for value in values]
+    return None
 
 
 class _DirectWrites(TorchDispatchMode):
@@ -114,7 +146,7 @@ class _DirectWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        changed = written(func, args, kwargs) if func._schema.is_mutable and not self._is_counting else []
+        changed = [] if self._is_counting else written(func, args, kwargs)
         if not changed or not (place := self._place(changed[0])):
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))

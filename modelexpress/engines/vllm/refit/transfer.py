@@ -4,7 +4,6 @@ import contextlib
 import functools
 from dataclasses import dataclass, fields
 from typing import Any
-from urllib.parse import urlencode
 
 import torch
 from torch import nn
@@ -21,6 +20,7 @@ from modelexpress.engines.vllm.refit.versions import Versions
 from modelexpress.errors import SettingsError
 from modelexpress.refit import names
 from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.refit.run.bucket import store_url
 from modelexpress.refit.run.run import Version
 from modelexpress.refit.run.stored import store_of_trainer
 from modelexpress.settings import Settings
@@ -83,8 +83,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         store = ""
         if info.object_storage_type and not settings.refit_store:
             options = {"endpoint": info.object_storage_endpoint_url, "region": info.object_storage_region_name}
-            query = urlencode({name: value for name, value in options.items() if value})
-            store = f"{store_of_trainer(run, process.worker(settings))}?{query}"
+            store = store_url(store_of_trainer(run, process.worker(settings)), **options)
         self._session.follow(run, info.optional, settings, store)
         if info.version_id is not None:
             self._session.follower.prefetch(names.checked("version_id", info.version_id), info.forms, info.token)
@@ -95,7 +94,6 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
     def receive_weights(self, update_info: ModelExpressWeightTransferUpdateInfo) -> None:
         """Also installs, since vLLM 0.32 cannot start another update after a failure in `finish_weight_update`."""
         publication = self._session.update(update_info.version_id)
-        # The digests are taken now, since anything may happen to the weights before the driver's next call.
         if versions := Versions.of(self.model):
             follower = self._session.follower
             versions.share(follower.receiver.worker, publication, follower.plan.kept)

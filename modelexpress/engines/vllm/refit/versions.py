@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ from modelexpress.errors import ModelExpressError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.discover import FirstLoad
 from modelexpress.model.weights import Weights
+from modelexpress.pieces.manifest import Manifest
 from modelexpress.refit.names import Publication
 from modelexpress.serve.share import Shard, Share
 from modelexpress.serve.worker import Worker
@@ -40,7 +42,7 @@ class Versions:
         self._config, self._adapter = config, adapter
         self._obstacle = ""
         self._share: Share | None = None
-        self._weights: Weights | None = None
+        self._reloaded: tuple[Weights, Future[Manifest]] | None = None
         with self._noting_obstacle():
             self._identity = attempt(lambda: unversioned_identity(config, prefix))
 
@@ -76,25 +78,28 @@ class Versions:
         """Ends the share of the old version for good, even if the reload fails."""
         if self._share:
             process.drop(self._share)
-        self._share = self._weights = None
-        with self._adapter.unpacked():
+        self._share = self._reloaded = None
+        # The digests are taken while a CPU back end packs its weights, and before the engine may go on.
+        with ThreadPoolExecutor(1) as pool, self._adapter.unpacked():
             yield
             if not self._obstacle:
                 with self._noting_obstacle():
-                    self._weights = attempt(lambda: self._adapter.rediscover(self._first))
+                    weights = attempt(lambda: self._adapter.rediscover(self._first))
+                    self._reloaded = weights, pool.submit(weights.take_manifest)
 
     def share(self, worker: Worker, publication: Publication, kept: list[str]) -> None:
         """A version names the weights only if no parameter has `kept` older values."""
-        weights, self._weights = self._weights, None
-        if weights is None or kept:
+        reloaded, self._reloaded = self._reloaded, None
+        if reloaded is None or kept:
             log.warning("%s is installed but not shared: %s", publication, self._obstacle or f"it leaves out {kept[0]}")
             return
+        weights, manifest = reloaded
 
         def publish() -> None:
             adapter, identity = self._adapter, dataclasses.replace(self._identity, revision=publication.revision)
             summary = peer_pb2.Summary(origin="trainer", bytes=weights.pieces.nbytes)
             summary.shard, summary.experts = adapter.describe()
-            shard = Shard(identity, adapter.worker_rank(), weights, weights.take_manifest(), adapter.hints(whole=True))
+            shard = Shard(identity, adapter.worker_rank(), weights, manifest.result(), adapter.hints(whole=True))
             share = worker.offer(shard, summary)
             process.watch(self.model, worker, share, lambda: install_hooks(self._config), warms_up=False)
             self._share = share

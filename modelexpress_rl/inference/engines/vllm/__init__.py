@@ -1,0 +1,1 @@
+"""The path by which NVIDIA's users name vLLM's weight-transfer back end."""

@@ -1,6 +1,7 @@
 """The weight-transfer back end under vLLM's GPU worker, on each supported release. No engine generates here."""
 
 import functools
+import inspect
 import operator
 import random
 import types
@@ -10,9 +11,10 @@ import torch
 from safetensors.torch import load_file
 from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.model_loader.reload import layerwise, record_metadata_for_reloading
 
 import modelexpress as mx
+from modelexpress.engines.vllm.refit.reload import _counting_once, _form_of_call
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.loading import Loading, listed
 from tests.engines.vllm.training import failure_of_prefetch, failure_of_update, prefetch, publish, refit, update
@@ -216,3 +218,23 @@ def test_whatever_is_served_under_a_versions_name_is_that_version(seed, checkpoi
             joiner.ranks[0].leave()
         names = {revision.partition("#")[0] for revision in served_revisions() if revision.startswith("run@")}
         assert names == ({f"run@{version}"} if is_intact else set()), step
+
+
+def test_a_loaders_count_is_reused_only_for_the_same_calls_with_matrices():
+    calls, known = [], []
+
+    def loader(param, loaded_weight, shard):
+        calls.append(shard)
+        param[: len(loaded_weight)].copy_(loaded_weight)
+
+    def install(*given):
+        calls.clear()
+        bind, param = inspect.signature(loader).bind, torch.empty(4, 2, device="meta")
+        with _counting_once(known):
+            return [layerwise.get_numel_loaded(loader, bind(param, torch.ones(shape), n))[0] for shape, n in given]
+
+    same = ((1, 2), "q"), ((2, 2), "k"), ((3, 2), "v")
+    assert install(*same) == [2, 4, 6] and calls == ["q", "k", "v"]
+    assert install(*same) == [2, 4, 6] and calls == []
+    assert install(same[0], ((4, 2), "k"), same[2]) == [2, 8, 6] and calls == ["k", "v"]
+    assert _form_of_call(inspect.signature(loader).bind(torch.ones(2, 2), torch.ones(1), "scale")) is None
