@@ -131,7 +131,8 @@ def run():
     yield at_least(
         "Refit of 4 EP ranks from 2 trainer ranks, times faster than gloo", their_seconds / seconds, 2, beside
     )
-    yield at_least("The same against an ideal broadcast of a single copy", ideal / seconds, 2, f"{ideal:.2f} s")
+    beside = f"{ideal:.2f} s; the trainer sends {sent / their_received:.2f} copies"
+    yield at_least("The same against an ideal broadcast of a single copy", ideal / seconds, 2, beside)
     yield at_most(
         "Refit: bytes sent as a delta with 2% changed, % of a full sync",
         100 * delta_sent / sent,

@@ -19,26 +19,35 @@ def _words(buffer: torch.Tensor) -> NDArray[np.uint16]:
 
 
 def encode(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor | None:
-    """None if it would not save half of the bytes."""
-    before, after = _words(old), _words(new)
-    counts, places, values, changed = [], [], [], 0
-    for start in range(0, len(after), _STRETCH):
-        stretch = after[start : start + _STRETCH]
-        found = np.flatnonzero(stretch != before[start : start + _STRETCH])
-        if 8 * (changed := changed + len(found)) > len(new):
+    """None if it would not save half of the bytes.
+
+    The changes are counted first. Listing those of a dense stretch takes 8 MB, which malloc then keeps for each thread.
+    """
+    before, after, changed = _words(old), _words(new), 0
+    stretches = [slice(start, start + _STRETCH) for start in range(0, len(after), _STRETCH)]
+    for stretch in stretches:
+        if 8 * (changed := changed + int(np.count_nonzero(after[stretch] != before[stretch]))) > len(new):
             return None
-        counts.append(np.bincount(found // _BLOCK, minlength=-(-len(stretch) // _BLOCK)).astype("<u4").view("<u2"))
-        places.append(found.astype("<u2"))
-        values.append(stretch[found])
-    delta = host_buffer(2 * sum(map(len, counts)) + 4 * changed)
-    np.concatenate([*counts, *places, *values], out=_words(delta))
+    head, done = _head_words(after), 0
+    words = _words(delta := host_buffer(2 * head + 4 * changed))
+    counts, (places, values) = words[:head].view("<u4"), words[head:].reshape(2, -1)
+    for stretch in stretches:
+        found = np.flatnonzero(after[stretch] != before[stretch])
+        by_block = np.bincount(found // _BLOCK)
+        counts[stretch.start // _BLOCK :][: len(by_block)] = by_block
+        places[done:][: len(found)], values[done:][: len(found)] = found % _BLOCK, after[stretch][found]
+        done += len(found)
     return delta
+
+
+def _head_words(bundle: NDArray[np.uint16]) -> int:
+    return 2 * -(-len(bundle) // _BLOCK)
 
 
 def apply(delta: torch.Tensor, bundle: torch.Tensor) -> None:
     """Stops at anything that does not fit. The bundle's digests decide what came of it."""
     target, words = _words(bundle), _words(delta[: len(delta) & -2])
-    head = 2 * -(-len(target) // _BLOCK)
+    head = _head_words(target)
     if len(words) < head:
         return
     counts = words[:head].view("<u4").astype(np.int64)

@@ -46,6 +46,29 @@ def test_both_sides_register_once_for_a_run(registry, spawn):
     assert all(counts[0]) and counts[1:] == [counts[0]] * 3
 
 
+def count_agents(party):
+    create, party.agents = Agent.__init__, []
+    Agent.__init__ = lambda agent, *args, **kwargs: party.agents.append(kwargs) or create(agent, *args, **kwargs)
+
+
+def agents_started(party):
+    return len(party.agents)
+
+
+@pytest.mark.slow
+def test_a_delta_starts_no_agent(registry, spawn):
+    trainer, reader = spawn(TrainerRank, 0, 1, transport="nixl"), spawn(Rollout, settings={"transport": "nixl"})
+    trainer.publish(1, 1)
+    reader.update(1)
+    reader.run(count_agents)
+    for version in (2, 3):
+        trainer.publish(version, version, changed=0.02, base=version - 1)
+        assert reader.update(version).delta_bytes and reader.holds_seed(version, changed=0.02)
+    trainer.publish(4, 4)
+    reader.update(4)
+    assert reader.holds_seed(4) and reader.run(agents_started) == 0
+
+
 def test_the_device_path_carries_versions(trainers, rollout, monkeypatch):
     """The host's memory is treated as a device's is: staged, and digested in batches."""
     monkeypatch.setitem(Weights.__init__.__kwdefaults__, "host", DeviceMemory)

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import modelexpress as mx
+from modelexpress.engines.refit.plan import Plan
 from modelexpress.errors import SettingsError, SourceError
 from modelexpress.pull.progress import PullProgress
 from modelexpress.refit import delta, packing
+from modelexpress.refit.names import Publication
+from modelexpress.refit.receiver.latest import resolve
 from modelexpress.refit.run.run import Run
 from modelexpress.refit.trainer.service import TrainerService
 from modelexpress.wire import refit_pb2
@@ -59,6 +62,7 @@ def hold_trainers_until_a_relay_has_sent(monkeypatch):
     monkeypatch.setattr(PullProgress, "next_batch", held)
 
 
+@pytest.mark.slow
 def test_ranks_with_other_experts_relay_what_they_have_in_common(trainers, rollout, monkeypatch):
     weights = moe(1, hidden=512)
     hold_trainers_until_a_relay_has_sent(monkeypatch)
@@ -135,6 +139,7 @@ def test_two_publications_under_one_name_are_never_mixed(trainers, rollout):
         rollout(settings={"transfer_timeout": 0.3}).update(1)
 
 
+@pytest.mark.slow
 def test_a_retry_on_one_rank_is_not_mixed_with_the_others_first_try(trainers, rollout):
     group, reader = trainers(2), rollout(settings={"transfer_timeout": 2})
     group[0].publish(1, rows_of(moe(1), 0, 2))
@@ -234,6 +239,7 @@ def test_bad_input_is_named_and_keeps_the_last_version(trainers, rollout):
         mx.Trainer("run", rank=2, world_size=2)
 
 
+@pytest.mark.slow
 def test_two_trainers_of_one_name_are_refused_and_a_restarted_one_is_followed(trainers, rollout):
     (old,), reader = trainers(1), rollout(settings=QUICK)
     old.publish(1, moe(1))
@@ -247,6 +253,7 @@ def test_two_trainers_of_one_name_are_refused_and_a_restarted_one_is_followed(tr
     assert reader.holds_seed(2) and reader.plans == 1 and reader.receiver.held.revision != before.revision
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_without_the_registry(trainers, rollout, registry):
     group, reader = trainers(2), rollout()
     group.publish(1, moe(1))
@@ -392,6 +399,7 @@ def keep_experts(name, tensor):
     return tensor if "experts" in name else None
 
 
+@pytest.mark.slow
 def test_a_trainer_needs_the_token_and_refuses_orders_beyond_its_means(start_registry, monkeypatch, stack):
     monkeypatch.setenv("MX_SERVER_ADDRESS", start_registry().address)
     trainer = stack.enter_context(mx.Trainer("run", settings=mx.Settings(auth_token="secret")))
@@ -412,3 +420,20 @@ def test_a_trainer_needs_the_token_and_refuses_orders_beyond_its_means(start_reg
             version.clients[0].order(
                 version.publish_ids[0], [refit_pb2.OrderRequest.Item(key=packing.digest(wire), cuts=wire)]
             )
+
+
+def test_a_replica_that_cannot_join_is_told_which_setting_differs(registry, rollout, new_peer):
+    served = mx.SourceIdentity(model_name="m", revision=Publication("run", "3", 1, "ab").revision, dtype="float16")
+    new_peer().share(served, 0, {"w": torch.ones(4)})
+    worker = rollout(settings=QUICK).worker
+    assert resolve("run", mx.SourceIdentity(model_name="m", dtype="float16"), worker).version == "3"
+    with pytest.raises(mx.RefitError, match=r"other settings \(dtype \(bfloat16 here, float16 there\)\)"):
+        resolve("run", mx.SourceIdentity(model_name="m", dtype="bfloat16"), worker)
+
+
+def test_tensors_that_a_draft_has_tied_must_be_equal_too(trainers, rollout):
+    trainers(1).publish(1, {"a": torch.ones(4), "b": torch.ones(4), "c": torch.zeros(4)})
+    (reader := rollout(lambda name, tensor: tensor)).pull(1)
+    Plan([], [], drafts={0: Plan([], [["a", "b"]])}).check(reader.receiver)
+    with pytest.raises(mx.RefitError, match="a and c differ"):
+        Plan([], [], drafts={0: Plan([], [["a", "c"]])}).check(reader.receiver)

@@ -92,6 +92,7 @@ class ReceiveBuffer:
         if deltas := {rank: a.delta for rank, a in answers.items() if self._can_apply(rank, a.delta)}:
             changes = _Parts({rank: offer.bytes for rank, offer in deltas.items()})
             self._relays.callback(changes.weights.release)
+            self._worker.transports.agents.lend(parts.weights, changes.weights)
             with contextlib.suppress(RefitError):  # The whole bundles may yet come.
                 self._fill(publication, changes, changes.manifest(deltas), deltas, {}, received)
                 for rank, changed in changes.buffers.items():

@@ -111,10 +111,8 @@ class Uploads:
             block = _bytes_of(owned, tensor)
             if keeps:
                 self._blocks[owned] = block
-            digest, (form, stored) = (
-                xxhash.xxh3_128_digest(block.numpy().data),
-                _smallest(before.pop(owned, None), block),
-            )
+            digest = xxhash.xxh3_128_digest(block.numpy().data)
+            form, stored = _smallest(before.pop(owned, None), block)
             index.blocks.add(digest=digest, form=form, object=len(writes), offset=len(content), bytes=len(stored))
             content += stored.numpy().data
             if len(content) >= _OBJECT_BYTES:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 
 from modelexpress.errors import TransportError
 from modelexpress.pieces.regions import Device
@@ -22,6 +23,7 @@ class Agents:
         self._serving: dict[Device, Agent] = {}
         self._unused: Agent | None = None
         self._kept: dict[PieceStore, Agent | None] = {}  # Each with the agent of its last pull.
+        self._lenders: weakref.WeakKeyDictionary[PieceStore, PieceStore] = weakref.WeakKeyDictionary()
         if self.are_of_use_for(device):
             with contextlib.suppress(TransportError):
                 self._unused = Agent(settings, device, serving=False)
@@ -41,8 +43,12 @@ class Agents:
         with self._lock:
             self._kept.setdefault(store, None)
 
+    def lend(self, kept: PieceStore, borrower: PieceStore) -> None:
+        """A short-lived store is pulled with the kept one's agent, since an agent is slow to start."""
+        self._lenders[borrower] = kept
+
     def is_kept(self, store: PieceStore) -> bool:
-        return store in self._kept
+        return self._lenders.get(store, store) in self._kept
 
     def release(self, store: PieceStore) -> None:
         with self._lock:
@@ -57,8 +63,11 @@ class Agents:
     def take_back(self, store: PieceStore, agent: Agent) -> bool:
         """Whether we keep this agent, which must have no read under way, for the store's next pull."""
         with self._lock:
-            if is_kept := store in self._kept and not self._kept[store]:
-                self._kept[store] = agent
+            owner = self._lenders.get(store, store)
+            if is_kept := owner in self._kept and not self._kept[owner]:
+                if owner is not store:
+                    agent.deregister(store)
+                self._kept[owner] = agent
             return is_kept
 
     def serve(self, store: PieceStore) -> bytes:
@@ -81,14 +90,15 @@ class Agents:
     def for_pull(self, store: PieceStore) -> Agent:
         """Returns an agent that the caller must close, with the store registered."""
         with self._lock:
-            if agent := self._kept.get(store):
-                self._kept[store] = None
-                return agent
-            if (device := self._device_for(store)) is self._device:
+            owner, device = self._lenders.get(store, store), self._device_for(store)
+            if agent := self._kept.get(owner):
+                self._kept[owner] = None
+            elif device is self._device:
                 agent, self._unused = self._unused, None
         agent = agent or Agent(self.settings, device, serving=False)
         try:
-            agent.register(store)
+            if store not in agent.stores:
+                agent.register(store)
         except TransportError:
             agent.close()
             raise
