@@ -1,7 +1,8 @@
-"""What the kernel says of running processes."""
+"""What the kernel says of running processes, and allows them."""
 
 import contextlib
 import os
+import resource
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,3 +28,8 @@ def proc_file(pid: int | str, name: str) -> str:
     with contextlib.suppress(OSError):  # A process may end while we look.
         return Path("/proc", str(pid), name).read_text(errors="replace")
     return ""
+
+
+def allow_most_open_files() -> None:
+    """The usual soft limit is 1,024."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

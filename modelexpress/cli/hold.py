@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import resource
 import signal
 import threading
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from modelexpress.hold.folder import Folder
 from modelexpress.hold.holder import Holder
 from modelexpress.identity.checkpoint.hub import SNAPSHOT
 from modelexpress.identity.checkpoint.revision import model_name
+from modelexpress.processes import allow_most_open_files
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import DEFAULT_REGISTRY_PORT, Settings, environment, values
 from modelexpress.text import plain, size_text
@@ -36,8 +36,7 @@ def run(folder: Path, models: Sequence[str], max_bytes: str, keeps_versions: boo
     logging.getLogger().setLevel(settings.log_level)
     if not settings.server_address:
         settings = settings.model_copy(update={"server_address": f"localhost:{DEFAULT_REGISTRY_PORT}"})
-    # Each copy keeps a file open, and the usual soft limit is 1,024.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_most_open_files()  # Each copy keeps a file open.
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *details: stop.set())

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import resource
 import signal
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from prometheus_client import start_http_server
 
 from modelexpress.access.hosts import require_may_listen
 from modelexpress.errors import SettingsError
+from modelexpress.processes import allow_most_open_files
 from modelexpress.registry.server import metrics
 from modelexpress.registry.server.app import serving
 from modelexpress.registry.stores.contract import Store
@@ -28,8 +28,7 @@ def run(host: str, port: int, store_url: str | None) -> None:
     _require_accounts_if_enforced(settings)
     require_may_listen(host, settings)  # Before the metrics port opens.
     store = open_store(_option("--store", store_url or "") or _url_from_environment(), settings)
-    # Each worker keeps a connection open, and the usual soft limit is 1,024.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_most_open_files()  # Each worker keeps a connection open.
     if metrics_port := settings.port_for_metrics(metrics.DEFAULT_PORT):
         try:
             start_http_server(metrics_port, host, metrics.ALL)

@@ -20,7 +20,7 @@ from modelexpress.caches.exchange import Exchange
 from modelexpress.caches.kinds import KINDS
 from modelexpress.caches.trust import require_guard
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.models import platform_facts
+from modelexpress.engines.load.models import platform_facts
 from modelexpress.errors import CacheError, ModelExpressError, RegistryError, SettingsError
 from modelexpress.identity.source import SourceIdentity, short_digest
 from modelexpress.load.target import Agreement, Target

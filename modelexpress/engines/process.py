@@ -11,8 +11,8 @@ from torch import nn
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.caches import Caches
-from modelexpress.engines.drafts import SharedModel, without_own_copies
-from modelexpress.engines.models import reclaim
+from modelexpress.engines.load.drafts import SharedModel, without_own_copies
+from modelexpress.engines.load.models import reclaim
 from modelexpress.engines.patching import Arguments, Hook, wrapped
 from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.model.device.accelerator import device_in_use

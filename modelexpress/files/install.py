@@ -5,7 +5,6 @@ import math
 import sys
 import time
 
-from modelexpress import p2p_pb2
 from modelexpress.caches.archive import unpack_files
 from modelexpress.caches.fetch import Fetched, Refs, fetch, listed, slots_of
 from modelexpress.caches.trust import require_guard
@@ -37,7 +36,7 @@ def install(worker: Worker, repo: str, revision: str) -> str:
     for name in sorted(files, key=lambda name: name == "config.json"):
         if not snapshot.has(name):
             snapshot.add(name, [files[name]], len(files[name]))
-    snapshot.point(revision, _number(data.ref, labels.DATED))
+    snapshot.point(revision, labels.number(data.ref.topology, labels.DATED))
     said = (
         f"small files installed: model={repo} commit={snapshot.commit} source={data.ref.worker_id} files={len(files)}"
     )
@@ -64,13 +63,9 @@ def _newest(revision: str, refs: Refs) -> Refs:
     those with the most come first."""
     if not (refs := [ref for ref in refs if revision in slots_of(ref)]):
         return []
-    commit = slots_of(max(refs, key=lambda ref: _number(ref, labels.DATED)))[0]
-    return sorted((ref for ref in refs if slots_of(ref)[0] == commit), key=lambda ref: -_number(ref, labels.FILES))
-
-
-def _number(ref: p2p_pb2.SourceInstanceRef, label: str) -> float:
-    text = ref.topology.get(label, "")
-    return float(text) if text.replace(".", "", 1).isdecimal() and len(text) < 16 else 0
+    commit = slots_of(max(refs, key=lambda ref: labels.number(ref.topology, labels.DATED)))[0]
+    of_commit = [ref for ref in refs if slots_of(ref)[0] == commit]
+    return sorted(of_commit, key=lambda ref: -labels.number(ref.topology, labels.FILES))
 
 
 def _unpacked(fetched: Fetched, source_type: int) -> dict[str, memoryview]:

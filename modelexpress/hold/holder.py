@@ -187,8 +187,8 @@ class Holder:
     def _supersedes(self, new: Copy, old: Copy) -> bool:
         """Of a run, only the newest whole version is kept, and one that is arriving."""
         ours, theirs = Publication.of(new.identity.revision), Publication.of(old.identity.revision)
-        is_same_run = ours and theirs and (ours.run, new.identity.model_name) == (theirs.run, old.identity.model_name)
-        if ours and theirs and is_same_run and theirs.published_ms < ours.published_ms:
+        is_same_model = new.identity.model_name == old.identity.model_name
+        if ours and theirs and is_same_model and ours.run == theirs.run and theirs.published_ms < ours.published_ms:
             return self._folder.has_every_rank_of(new) or not self._folder.has_every_rank_of(old)
         return new.key.covers(old.key) and file_count(new.record.notes) >= file_count(old.record.notes)
 

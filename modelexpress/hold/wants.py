@@ -44,8 +44,7 @@ def wants(listed: Iterable[SourceInstanceRef], held: Collection[tuple[Key, str]]
 
 def file_count(notes: Mapping[str, str]) -> int:
     """Zero for anything but a model's small files."""
-    text = notes.get(labels.FILES, "")
-    return int(text) if text.isdecimal() else 0
+    return int(labels.number(notes, labels.FILES))
 
 
 def fullest(listed: Sequence[SourceInstanceRef], held: Mapping[Key, int]) -> list[SourceInstanceRef]:

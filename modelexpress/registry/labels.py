@@ -1,5 +1,7 @@
 """What our workers add to a record's topology labels, which any registry passes on."""
 
+from collections.abc import Mapping
+
 from modelexpress.swarm import members
 
 CALL_ID = "modelexpress.call"  # Of the worker's open Attend call.
@@ -27,3 +29,9 @@ ORIGIN = "modelexpress.origin"
 REASON = "modelexpress.reason"
 SECONDS = "modelexpress.seconds"
 SOURCES = "modelexpress.sources"  # JSON: the bytes from each of the sources that gave the most.
+
+
+def number(notes: Mapping[str, str], label: str) -> float:
+    """Zero if the label is missing, or is no number."""
+    text = notes.get(label, "")
+    return float(text) if text.replace(".", "", 1).isdecimal() and len(text) < 16 else 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from modelexpress.engines.drafts import SharedModel, without_own_copies
+from modelexpress.engines.load.drafts import SharedModel, without_own_copies
 from modelexpress.errors import WeightsError
 from modelexpress.model.discover import discover
 from modelexpress.serve.share import Shard

@@ -16,7 +16,6 @@ from modelexpress.text import plain
 
 _VLLM_PORT = 8000
 _USAGE = "modelexpress verify URL --against URL [--api-key KEY [KEY]] [--served-model-name NAME [NAME]]"
-# People paste the base URL of an OpenAI client, or the route that they last called.
 
 
 def run(words: Sequence[str], against: str, tolerance: float) -> bool:

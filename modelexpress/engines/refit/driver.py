@@ -40,9 +40,11 @@ class Server(abc.ABC):
 
     def wait_for_pull(self) -> None:
         deadline = time.monotonic() + self._timeout
-        while any(rank["is_pulling"] for rank in self.progress()) and time.monotonic() < deadline:
+        ranks = self.progress()
+        while any(rank["is_pulling"] for rank in ranks) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if failure := max((rank["failure"] for rank in self.progress()), default=""):
+            ranks = self.progress()
+        if failure := max((rank["failure"] for rank in ranks), default=""):
             raise RefitError(f"{self._api.url}: {failure}")
 
     def post(self, route: str, timeout: float = 0, /, **body: object) -> Any:

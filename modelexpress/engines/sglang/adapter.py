@@ -1,8 +1,8 @@
 """Fills and describes one SGLang model, as the target of a `Load`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from sglang.srt.model_loader.loader import DefaultModelLoader, post_load_weights
@@ -12,20 +12,20 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from torch import nn
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.family import PartsRecord
-from modelexpress.engines.models import empty_parameters, reclaim
+from modelexpress.engines.load.family import PartsRecord
+from modelexpress.engines.load.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.caches import describe
 from modelexpress.engines.sglang.facts import PER_RANK, SCOPE, expert_layers, expert_maps, experts_held, library_facts
 from modelexpress.engines.sglang.identity import describe_shard, source_identity, worker_rank
 from modelexpress.engines.sglang.storage import Storage
+from modelexpress.engines.voters import Voters
 from modelexpress.errors import IdentityError, ModelExpressError, SettingsError, WeightsError
 from modelexpress.files.small import share_in_background
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.family.files import Files
 from modelexpress.load.status import StartLimit
-from modelexpress.load.vote import Ballot, gather, vote
 from modelexpress.model.backup import Backup
 from modelexpress.model.build.record import Build, Leftovers, OutlineBuild, PlaceholderBuild, StorageBuild
 from modelexpress.model.build.repeat import RepeatedRandoms
@@ -37,10 +37,8 @@ from modelexpress.parts.slices import Form
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
 
-T = TypeVar("T")
 
-
-class SglangAdapter:
+class SglangAdapter(Voters):
     start_limit: StartLimit | None = None
 
     def __init__(self, load_config: Any, model: nn.Module, model_config: Any, device_config: Any) -> None:
@@ -59,17 +57,7 @@ class SglangAdapter:
         self.family = self
         self.can_read_storage = self._storage.has_weight_files()
         self._voters = _voters(model_config)
-        self.is_leader = not (self._voters and self._voters.rank_in_group)
-        self._groups = [self._voters.cpu_group] if self._voters and self._voters.world_size > 1 else []
-
-    def vote(self, ballot: Ballot) -> Ballot:
-        return vote(self._groups, ballot)
-
-    def gather(self, data: bytes) -> list[bytes]:
-        return gather(self._groups, data)
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        return attempt(step)
+        super().__init__([self._voters] if self._voters else [])
 
     def install_caches(self) -> None:
         if not self._model_config.is_draft_model:

@@ -7,7 +7,7 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from torch import nn
 
-from modelexpress.engines.models import platform_facts
+from modelexpress.engines.load.models import platform_facts
 from modelexpress.engines.sglang import private
 from modelexpress.model.contents import Scope
 from modelexpress.parts.division import ExpertLayer

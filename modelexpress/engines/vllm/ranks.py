@@ -1,23 +1,19 @@
 """The ranks of one replica, which take each step of a load or an update together."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm import distributed, envs
 
-from modelexpress.engines.boundary import attempt
 from modelexpress.engines.vllm.identity.derive import is_draft, topology_of
+from modelexpress.engines.voters import Voters
 from modelexpress.errors import IdentityError
 from modelexpress.identity.topology import Position
-from modelexpress.load.vote import Ballot, gather, vote_in_time
-
-T = TypeVar("T")
 
 
-class Ranks:
+class Ranks(Voters):
     def __init__(self, config: Any, model_config: Any, timeout: float | None = None, *, across_dp: bool = True) -> None:
         """While they serve, DP ranks get a call at different steps, and so cannot vote on it."""
-        self._config, self._model_config, self._timeout = config, model_config, timeout
+        self._config, self._model_config = config, model_config
         groups = _coordinators()
         if is_draft(config, model_config):
             del groups["pp"]  # Only the last stage loads a draft.
@@ -25,17 +21,7 @@ class Ranks:
             del groups["dp"]
         if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
             groups = {}  # This rank joins a running replica, whose other ranks loaded long ago.
-        self.is_leader = not any(group.rank_in_group for group in groups.values())
-        self._groups = [group.cpu_group for group in groups.values() if group.world_size > 1]
-
-    def vote(self, ballot: Ballot) -> Ballot:
-        return vote_in_time(self._groups, ballot, self._timeout)
-
-    def gather(self, data: bytes) -> list[bytes]:
-        return gather(self._groups, data)
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        return attempt(step)
+        super().__init__(groups.values(), timeout)
 
     def position(self) -> Position:
         topology, groups = topology_of(self._config, self._model_config), _coordinators()

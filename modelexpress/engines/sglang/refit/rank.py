@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput, UpdateWeightsFromIPCReqOutput
@@ -21,8 +21,8 @@ from modelexpress.engines.sglang.hooks import UPDATER_HOOKS
 from modelexpress.engines.sglang.identity import worker_rank
 from modelexpress.engines.sglang.refit import planning
 from modelexpress.engines.sglang.refit.driver import CALL_PREFIX, VERSION_KEY
+from modelexpress.engines.voters import Voters
 from modelexpress.errors import ModelExpressError, RefitError
-from modelexpress.load.vote import Ballot, vote_in_time
 from modelexpress.refit import names
 from modelexpress.refit.receiver.receiver import Receiver, Tensors
 from modelexpress.refit.run.run import Version
@@ -30,7 +30,6 @@ from modelexpress.settings import Settings
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _OURS = "_modelexpress_refits"
 
@@ -63,20 +62,6 @@ def take_refits(settings: Callable[[], Settings]) -> None:
 
     Updater.get_weights_by_name, Updater.update_weights_from_ipc = answer, update
     setattr(Updater, _OURS, True)
-
-
-class _Voters:
-    """With DP attention too, every rank gets a call at the same step, idle or not."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout, group = timeout, get_parallel().tp_group
-        self._groups = [group.cpu_group] if group.world_size > 1 and not _obstacle() else []
-
-    def vote(self, ballot: Ballot) -> Ballot:
-        return vote_in_time(self._groups, ballot, self._timeout)
-
-    def attempt(self, step: Callable[[], T]) -> T:
-        return attempt(step)
 
 
 def _obstacle() -> str:
@@ -133,8 +118,9 @@ class _Rank:
 
     # The rest is what the session asks of an engine.
 
-    def voters(self, timeout: float, *, is_serving: bool) -> _Voters:
-        return _Voters(timeout)
+    def voters(self, timeout: float, *, is_serving: bool) -> Voters:
+        """With DP attention too, every rank gets a call at the same step, idle or not."""
+        return Voters([] if _obstacle() else [get_parallel().tp_group], timeout)
 
     def begin_following(self) -> str:
         if obstacle := _obstacle():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from modelexpress.engines.models import platform_facts
+from modelexpress.engines.load.models import platform_facts
 from modelexpress.engines.vllm import private
 from modelexpress.model.contents import Scope
 from modelexpress.parts.division import ExpertLayer

@@ -10,8 +10,8 @@ from vllm import envs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
-from modelexpress.engines.family import PartsRecord
-from modelexpress.engines.models import empty_parameters, reclaim
+from modelexpress.engines.load.family import PartsRecord
+from modelexpress.engines.load.models import empty_parameters, reclaim
 from modelexpress.engines.process import process
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.derive import is_draft, source_identity, takes_refits, topology_of
