@@ -69,6 +69,7 @@ def test_every_call_and_the_data_path_refuse_a_caller_with_no_token(start_regist
             assert sock.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_a_token_file_rotates_with_no_restart(start_registry, new_peer, tmp_path):
     file = tmp_path / "token"
     file.write_text("old\n")

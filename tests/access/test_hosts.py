@@ -45,6 +45,7 @@ def listening(host):
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.77.0.254"])
+@pytest.mark.slow
 def test_the_registry_refuses_to_listen_beyond_loopback(network, host):
     command = ["ip", "netns", "exec", network.hub, *MODELEXPRESS, "serve", "--host", host]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)

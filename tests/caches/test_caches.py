@@ -273,6 +273,7 @@ def test_one_rank_of_a_host_installs_and_one_shares_once_all_have_warmed_up(sour
     wait_until(lambda: other.shared() == 2)
 
 
+@pytest.mark.slow
 def test_a_rank_takes_the_host_that_has_its_own_files_and_later_kernels_too(source, spawn, tmp_path):
     for slot in ("0_0", "1_0", "2_0"):
         host = source({f"{AOT}/rank_{slot}/model": slot}, name=slot, sets=1, slot=slot)

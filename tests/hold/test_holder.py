@@ -55,6 +55,7 @@ def restart(holder, start_holder, *arguments, **options):
 
 
 @pytest.mark.parametrize("transport, used", [("auto", "file"), ("tcp", "tcp")])
+@pytest.mark.slow
 def test_every_rank_outlives_its_replica_and_the_holders_own_death(share, start_holder, transport, used):
     identity = revision("r1", tensor_parallel_size=2)
     source, holder = share(1, identity, ranks=(0, 1)), start_holder()
@@ -157,6 +158,7 @@ def test_a_model_that_cannot_fit_whole_costs_no_other_its_place(share, start_hol
 
 
 @pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.slow
 def test_it_keeps_only_the_named_models_and_refits_only_if_asked(share, start_holder, asked):
     old, new = (revision(Publication("run", str(step), step, "ab").revision) for step in (1, 2))
     share(1, dataclasses.replace(IDENTITY, model_name="org/other"))

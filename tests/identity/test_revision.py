@@ -227,6 +227,7 @@ def test_the_override_wins_and_keeps_its_case(checkpoint):
     assert revision(checkpoint, override="V2").lower() != "v2"
 
 
+@pytest.mark.slow
 def test_the_seal_command(checkpoint, tmp_path):
     done = fork_command("seal", checkpoint)
     assert done.returncode == 0 and revision(checkpoint) in done.stdout

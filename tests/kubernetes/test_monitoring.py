@@ -151,6 +151,7 @@ SCENARIOS = {
 }
 
 
+@pytest.mark.slow
 def test_each_alert_fires_and_stays_quiet_as_it_should(tmp_path):
     firing = 'group by (alertname) (ALERTS{alertstate="firing"})'
     tests = [

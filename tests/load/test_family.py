@@ -86,6 +86,7 @@ def test_an_exact_match_comes_first(serve, rank):
     assert list(rank(WHOLE).load().report.bytes_by_source) == [exact.share.shard.worker_id]
 
 
+@pytest.mark.slow
 def test_parts_and_slices_are_passed_on_by_copies_that_never_saw_a_checkpoint(serve, rank):
     ranks = serve(EP2)
     for places in ([WHOLE], [WHOLE], TP2_EP, EP3):
@@ -315,12 +316,14 @@ class MakesAConstantOfItsRank(toy.Model):
         *(KeepsAFloatBesideExperts, HasAConstantOfItsRank, MakesAConstantOfItsRank),
     ],
 )
+@pytest.mark.slow
 def test_state_that_differs_between_layouts_is_never_taken_from_another(kind, serve, rank, folder):
     serve(EP2, kind=kind)
     assert is_right(rank(EP3[1], folder=folder, kind=kind).load())
 
 
 @pytest.mark.parametrize("kind", [ExpertsOfItsOwn, LoadsOnAPool, AssignsData, FillsWithANumber, KeepsAScaleOnTheHost])
+@pytest.mark.slow
 def test_such_state_is_taken_from_a_rank_that_made_it_from_the_same(kind, serve, rank):
     serve(EP2, kind=kind)
     assert is_right(rank(EP3[2], kind=kind).load())
@@ -357,7 +360,9 @@ def test_a_rank_that_lacks_nothing_still_gives_real_values_to_a_collective(serve
     assert target.builds == 2 and given[-1] == TENSORS["layers.0.norm"].tolist()
 
 
-@pytest.mark.parametrize("step", ["modelexpress.parts.reading.storage_digests", "modelexpress.engines.family.describe"])
+@pytest.mark.parametrize(
+    "step", ["modelexpress.parts.reading.storage_digests", "modelexpress.engines.load.family.describe"]
+)
 def test_a_failure_to_describe_the_parts_costs_neither_the_load_nor_exact_matches(step, rank, monkeypatch):
     def fail(*arguments):
         raise torch.OutOfMemoryError

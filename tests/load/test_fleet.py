@@ -203,6 +203,7 @@ def full_source(registry, new_peer, stack):
     return [held.enter_context(source.lease()) for _ in range(leases.MOST_LEASES)], held
 
 
+@pytest.mark.slow
 def test_a_source_that_is_full_of_idle_readers_is_given_up_by_name(full_source, new_peer):
     report = new_peer(transport="tcp").load(IDENTITY, 0, random_weights(0), fallback=lambda: None)
     assert report.origin == "storage" and "its limit of 32 readers" in report.reason

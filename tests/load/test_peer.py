@@ -36,6 +36,7 @@ def endpoint(registry, ref):
 
 
 @each_transport
+@pytest.mark.slow
 def test_storage_then_a_peer_then_that_peers_peer(registry, spawn, transport):
     first, second, third = (spawn(Worker, transport=transport) for _ in range(3))
     report = first.load(seed=1)

@@ -93,6 +93,7 @@ def test_another_layout_is_refused_before_any_byte(registry, new_peer, source, d
 
 @each_transport
 @pytest.mark.parametrize("tensor", ["weight", "rotary"])
+@pytest.mark.slow
 def test_a_flipped_bit_ends_in_a_correct_storage_load(registry, new_peer, transport, tensor):
     """The fallback replaces the half-filled parameters, and knows nothing of the rotary table."""
     source, target = Model().read(1), Model()

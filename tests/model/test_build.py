@@ -169,7 +169,7 @@ def test_the_settings_of_torchs_layers_must_match_and_are_not_scalars():
     assert not ours.scalars and "eps=1e-06" in ours.layout.first_difference(theirs.layout)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_model_of_90000_layers_shares(registry, new_peer):
     source, target = (nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(90_000)) for _ in range(2))
     new_peer(transport="tcp").share(IDENTITY, 0, source)

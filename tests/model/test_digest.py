@@ -89,9 +89,10 @@ class Compiling:
         return sizes
 
 
-@pytest.mark.parametrize(
-    "target", [("cuda", 80, 32), ("cuda", 90, 32), ("cuda", 100, 32), ("hip", "gfx942", 64)], ids=str
-)
+OTHER_GPUS = [pytest.param(target, marks=pytest.mark.sweep) for target in [("cuda", 80, 32), ("cuda", 100, 32)]]
+
+
+@pytest.mark.parametrize("target", [("cuda", 90, 32), ("hip", "gfx942", 64), *OTHER_GPUS], ids=str)
 @pytest.mark.slow
 def test_the_kernels_compile(spawn, tmp_path, target):
     assert min(spawn(Compiling, env={"TRITON_CACHE_DIR": str(tmp_path)}).binary_sizes(*target)) > 1000

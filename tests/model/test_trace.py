@@ -13,6 +13,7 @@ from tests.model.test_build import Model, as_source, as_target
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 @dynamo.patch(disable=False)
+@pytest.mark.slow
 def test_a_compiled_function_is_followed_and_is_compiled_afterwards(fullgraph):
     graphs = []
 

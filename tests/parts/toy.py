@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import modelexpress as mx
-from modelexpress.engines.family import PartsRecord
+from modelexpress.engines.load.family import PartsRecord
 from modelexpress.load.family.files import Files
 from modelexpress.load.steps import fill
 from modelexpress.model.build.record import OutlineBuild, PlaceholderBuild, StorageBuild

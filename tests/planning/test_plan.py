@@ -223,6 +223,7 @@ def test_redundant_experts_repeat_the_first_ones():
 
 
 @given(tp=st.sampled_from([1, 2, 4]), pp=st.integers(1, 3), dp=st.integers(1, 5))
+@pytest.mark.slow
 def test_three_launchers_of_one_layout_agree_and_each_stage_holds_each_expert_once(tp, pp, dp):
     direct = plan(f"vllm {MOE} -tp {tp} -pp {pp} -dp {dp} -ep")
     vime = plan(f"vime --hf-checkpoint {MOE} {ENGINE} {tp * pp * dp} --vllm-pp {pp} --vllm-dp {dp} --vllm-ep")

@@ -187,6 +187,7 @@ def ask_first(worker, source_id):
     read_only_from(source_id, until=lambda: asked)
 
 
+@pytest.mark.slow
 def test_a_source_that_sends_no_data_is_left_and_later_readers_avoid_it(registry, fleet):
     stuck, _ = fleet(2, share=True, transport="tcp", **CAPPED)
     stuck.run(jam_the_data_path)

@@ -85,6 +85,7 @@ def test_a_real_registry_expires_by_its_setting(start_registry):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_ends_it_cleanly(start_registry, number):
     registry = start_registry(command=MODELEXPRESS)
     registry.signal(number)

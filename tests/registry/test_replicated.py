@@ -166,6 +166,7 @@ def test_bytes_per_heartbeat_do_not_depend_on_the_model(valkey, start_registry, 
     assert len(store.seen) < 20 * 1000 and b"model.layers" not in store.seen
 
 
+@pytest.mark.slow
 def test_rediss_with_a_password_that_no_log_shows(stack, start_registry, tmp_path):
     folder = certificates(tmp_path / "tls", trustme.CA())
     files = ["--tls-cert-file", f"{folder}/tls.crt", "--tls-key-file", f"{folder}/tls.key"]

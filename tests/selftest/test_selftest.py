@@ -67,7 +67,7 @@ def test_it_fails_when_a_part_is_broken(tmp_path, fault, line):
     assert done.returncode == 1 and re.search(line, done.stdout) and "FAILED" in done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_two_hosts(network, stack):
     (first, address), (second, _) = network.host(), network.host()
 

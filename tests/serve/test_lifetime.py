@@ -177,6 +177,7 @@ def load_rows_in_a_child(worker):
     return [row.item() for row in rows] == worker.weights["large"][:4].tolist()
 
 
+@pytest.mark.slow
 def test_a_forked_child_may_move_its_copy_of_shared_memory(registry, spawn):
     source = spawn(Worker, transport="tcp")
     source.share(1)

@@ -81,6 +81,7 @@ def test_addresses(text, address):
         (["identity", "some/model"], {"MX_TRANSPORT": "rdma"}, "'auto', 'nixl' or 'tcp'"),
     ],
 )
+@pytest.mark.slow
 def test_commands_report_bad_input_without_a_traceback(arguments, env, cause):
     result = run_command(*arguments, env=env)
     assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr

@@ -176,6 +176,7 @@ def test_what_is_ambiguous_is_refused_with_the_cause(read, name, text, cause):
 
 
 @given(st.text("019.,:=/[]{}\"' -+_eEsmGiB$()\n\u0663\xb2", max_size=12))
+@pytest.mark.slow
 def test_any_text_gives_usable_settings_or_a_message(text):
     for field in mx.Settings.model_fields:
         try:
@@ -258,6 +259,7 @@ async def is_usable(store):
         ([], {"MODEL_EXPRESS_SECURITY_MODE": "enforce", "MX_TRUSTED_NETWORK": "1"}, "MX_SERVICE_ACCOUNTS"),
     ],
 )
+@pytest.mark.slow
 def test_the_registry_refuses_to_start(arguments, env, cause):
     done = run_command("serve", "--port", "0", *arguments, env=env)
     assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr

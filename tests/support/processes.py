@@ -196,8 +196,10 @@ class HolderProcess:
         self.process.join()
 
 
+# Which of the test processes this is. A run without xdist keeps clear of those of a run with it.
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw20")[2:])
 # The kernel hands out ports from 32768 up, so no other process takes one of these before the test binds it.
-_PORTS = itertools.cycle(range(20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw20")[2:]), 32_000)[:500])
+_PORTS = itertools.cycle(range(20_000 + 500 * WORKER, 32_000)[:500])
 
 
 def free_port():

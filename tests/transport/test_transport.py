@@ -296,6 +296,7 @@ def test_serving_does_not_break_a_graph_capture(path):
 
 
 @pytest.mark.parametrize("elsewhere", [{"machine": "another host"}, {"nonce": b"another process!"}])
+@pytest.mark.slow
 def test_auto_takes_tcp_where_reads_would_not_be_one_sided(spawn, elsewhere):
     grant = peer_pb2.Grant.FromString(spawn(Exporting, "auto", "host").grant())
     grant.nixl.reach.rdma = False
@@ -306,6 +307,7 @@ def test_auto_takes_tcp_where_reads_would_not_be_one_sided(spawn, elsewhere):
 
 
 @pytest.mark.parametrize("ucx", [None, "all"])
+@pytest.mark.slow
 def test_a_source_never_offers_ucx_tcp_unless_forced(spawn, monkeypatch, ucx):
     grant = spawn(Exporting, "auto", "host", env={"UCX_TLS": ucx} if ucx else {}).grant()
     monkeypatch.setenv("UCX_TLS", "tcp,self")

@@ -3,8 +3,12 @@ import os
 import pytest
 
 from tests.engines.vllm.conftest import checkpoint  # noqa: F401
+from tests.support.processes import WORKER
 
-os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_NCCL_SO_PATH="/none", SGLANG_CPU_OMP_THREADS_BIND="0")
+# SGLang pins each rank to its cores. Tests that run at once get a core each.
+_CORES = sorted(os.sched_getaffinity(0))
+CORE = str(_CORES[WORKER % len(_CORES)])
+os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_NCCL_SO_PATH="/none", SGLANG_CPU_OMP_THREADS_BIND=CORE)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from sglang.srt.distributed.parallel_state import patch_tensor_parallel_group
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import prepare_server_args
 
+from tests.engines.sglang.conftest import CORE
 from tests.support.processes import Ranks, Remote, free_port
 
 IS_1_0 = not sglang.__version__.startswith("0.")
@@ -76,5 +77,5 @@ class Rank:
 
 class Replica(Ranks):
     def __init__(self, model, flags, size, env=None, before=None):
-        port, env = free_port(), {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * size), **(env or {})}
+        port, env = free_port(), {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([CORE] * size), **(env or {})}
         self.ranks = [Remote(Rank, model, flags, rank, port, before, env=env) for rank in range(size)]

@@ -11,8 +11,9 @@ import socket
 import sys
 import urllib.request
 
+from tests.engines.sglang.conftest import CORE
 from tests.engines.sglang.ranks import SMALL
-from tests.support.processes import CONTEXT, wait_until
+from tests.support.processes import CONTEXT, WORKER, wait_until
 
 _HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer test"}
 PROMPTS = [[5, 17, 99, 3, 200, 41], list(range(10, 90))]
@@ -37,7 +38,8 @@ def _launch(arguments, environment, log, fork, before):
 
 def _free_ports():
     """The first of a run, since SGLang counts up from one. They lie below those that the kernel hands out."""
-    for first in random.sample(range(20_000, 30_000, 40), 50):
+    lowest = 25_000 + 1000 * (WORKER % 4)
+    for first in random.sample(range(lowest, lowest + 1000, 40), 25):
         with contextlib.suppress(OSError):
             for port in range(first, first + 40):
                 socket.create_server(("127.0.0.1", port)).close()
@@ -53,7 +55,7 @@ class Server:
         local += ["--admin-api-key", "test", "--dist-init-addr", f"127.0.0.1:{port + 2}"]
         arguments = list(map(str, ["--model-path", model, *SMALL, "--disable-radix-cache", *local, *flags]))
         log.touch()
-        environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": "0|0", **(env or {})}
+        environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": f"{CORE}|{CORE}", **(env or {})}
         self.process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork, before))
         self.process.start()
 

@@ -80,6 +80,7 @@ def outputs(outcomes):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
+@pytest.mark.slow
 def test_cold_replicas_read_storage_once_and_each_rank_gets_its_shard(replicas, folder, url, transport):
     expected = outputs(load(replicas[0], folder, None, **EXPERT_PARALLEL))
     outcomes = load(replicas[0] + replicas[1], folder, url, transport, **EXPERT_PARALLEL)
