@@ -1,4 +1,7 @@
-"""The trainer's interface of NVIDIA's package, on our `Trainer`. docs/migrating.md says what differs."""
+"""The trainer's interface of NVIDIA's package, on our `Trainer`. docs/migrating.md says what differs.
+
+It may use all of `modelexpress`, which never imports it.
+"""
 
 from modelexpress_rl.control import ModelExpressControlClient, WeightVersion
 from modelexpress_rl.train import ModelExpressTrainerClient, ModelExpressTrainerConfig

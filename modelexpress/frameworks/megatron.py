@@ -40,7 +40,7 @@ _OUTSIDE = {
     r"decoder\.final_layernorm\.": "model.norm.",
     r"output_layer\.": "lm_head.",
 }
-# Their checkpoints hold other values, or other rows, than Megatron does.
+# Their checkpoints hold other values, or other rows, than Megatron does. Older releases lack some of these options.
 _REFUSED = ("layernorm_zero_centered_gamma", "attention_output_gate", "fp8_param", "fp4_param")
 
 
@@ -57,7 +57,7 @@ def checkpoint_slices(
                 inner.start_param_sync(force_sync=True)
             inner = inner.module
         config = inner.config
-        if refused := [option for option in _REFUSED if getattr(config, option)]:
+        if refused := [option for option in _REFUSED if getattr(config, option, False)]:
             raise RefitError(f"a model with {refused[0]} needs an export that converts its values")
         for shard in _shards(inner.sharded_state_dict()):
             for name, part in _named(shard, config):

@@ -100,13 +100,17 @@ class CheckpointEngine:
             ):
                 version = receiver.run.find(name, expected=True)
                 if not receiver.is_planned(version):
-                    with _reloading(), receiver.planning(version) as stand_ins, DroppedWrites() as writes:
+                    with (
+                        _reloading(will_share=False),
+                        receiver.planning(version) as stand_ins,
+                        DroppedWrites() as writes,
+                    ):
                         for batch in self._batches(stand_ins):
                             yield batch
                         self._kept = writes.unwritten(process.versions.model) if process.versions else []
                 receiver.pull(version)
             refuse_to_generate(f"not every rank has installed version {name}")
-            with _reloading(), receiver.tensors() as tensors:
+            with _reloading(will_share=not self._kept), receiver.tensors() as tensors:
                 for batch in self._batches(tensors):
                     yield batch
         allow_generating()
@@ -141,8 +145,8 @@ class CheckpointEngine:
         self._owned.close()
 
 
-def _reloading() -> contextlib.AbstractContextManager[None]:
-    return process.versions.reloading() if process.versions else contextlib.nullcontext()
+def _reloading(*, will_share: bool) -> contextlib.AbstractContextManager[None]:
+    return process.versions.reloading(will_share=will_share) if process.versions else contextlib.nullcontext()
 
 
 class _Vote:

@@ -30,8 +30,8 @@ def enable(*, run: str = "", deltas: bool = False, urls: str | list[str] = "", *
     given = Settings(**settings)
     if not given.server_address:
         raise SettingsError("MX_SERVER_ADDRESS is not set")
-    if not hasattr(VLLMGeneration, _EXPORT):
-        raise SettingsError("this release of TRL exports its weights in a way that we do not know. Use 1.21.")
+    if not (hasattr(VLLMGeneration, _EXPORT) and all(hasattr(VLLMClient, method) for method in _SET_UP)):
+        raise SettingsError("this release of TRL sends its weights in a way that we do not know. Use 1.21.")
 
     # A refit that fails takes a number too, so that the ranks agree on the next one.
     jobs: weakref.WeakKeyDictionary[Any, tuple[Trainer, Iterator[int]]] = weakref.WeakKeyDictionary()

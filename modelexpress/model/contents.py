@@ -58,7 +58,7 @@ class Scope:
 class Slot(NamedTuple):
     """A place that holds a value. `kind` says how to write to it."""
 
-    holder: Any
+    container: Any
     kind: str  # "attribute", "item", "cell" or "fixed"
     key: Any
     value: Any
@@ -89,9 +89,10 @@ class ModelContents:
 
     def _visit(self, owner: str, step: str, slot: Slot) -> None:
         path, value = join(owner, step), slot.value
-        checkpointed = slot.kind == "registered" and slot.key not in slot.holder._non_persistent_buffers_set
+        checkpointed = slot.kind == "registered" and slot.key not in slot.container._non_persistent_buffers_set
         is_plain = type(value) in _PLAIN  # Most values are, and asking torch's classes about one is slow.
-        if not (type(value) is float if is_plain else isinstance(value, _NEVER_DROPPED)):
+        may_be_dropped = type(value) is not float if is_plain else not isinstance(value, _NEVER_DROPPED)
+        if may_be_dropped:
             # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
             names = self._engine_names if checkpointed else self._names
             if isinstance(slot.key, str) and names.fullmatch(slot.key):

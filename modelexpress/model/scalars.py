@@ -69,12 +69,12 @@ class Scalars:
 def _writer(place: Place, slot: Slot | None, value: object) -> Callable[[], None]:
     if slot is not None and slot.kind == "attribute":
         if value is _ABSENT:
-            return functools.partial(object.__delattr__, slot.holder, slot.key)
+            return functools.partial(object.__delattr__, slot.container, slot.key)
         # Not setattr, which a frozen dataclass refuses.
-        return functools.partial(object.__setattr__, slot.holder, slot.key, value)
+        return functools.partial(object.__setattr__, slot.container, slot.key, value)
     if slot is not None and value is not _ABSENT:
         if slot.kind == "item":
-            return functools.partial(operator.setitem, slot.holder, slot.key, value)
+            return functools.partial(operator.setitem, slot.container, slot.key, value)
         if slot.kind == "cell":
-            return functools.partial(setattr, slot.holder, "cell_contents", value)
+            return functools.partial(setattr, slot.container, "cell_contents", value)
     raise SourceError(f"its layout differs: only one side has a value at {join(*place)}")

@@ -66,21 +66,19 @@ class Weights(PieceStore):
         return Weights(tensors, facts, self._scalars, frozenset(self.derived))
 
     def borrowing(self, lender: "Weights", names: Mapping[str, str]) -> "Weights | None":
-        """The same layout without the scalars, in which the lender's tensors stand in for ours by these names.
+        """The same layout without the scalars, in which the lender's tensors replace ours that have these names.
 
         A span stays ours unless all of its tensors can go. Returns None if every span stays.
         """
         theirs = {name: index for index, name in enumerate(lender.layout.names)}
-        stand_ins = {index: theirs.get(names[name]) for index, name in enumerate(self.layout.names) if name in names}
+        lent = {index: theirs.get(names[name]) for index, name in enumerate(self.layout.names) if name in names}
         tensors, views = list(self.tensors), self.spans.views
         spans = dataclasses.replace(self.spans, address=self.spans.address.copy(), storages=list(self.spans.storages))
-        for span in set(views[list(stand_ins), 1].tolist()) - {-1}:
+        for span in set(views[list(lent), 1].tolist()) - {-1}:
             members = np.flatnonzero(views[:, 1] == span).tolist()
-            other = stand_ins.get(members[0])
+            other = lent.get(members[0])
             if other is None or any(
-                stand_ins.get(index) != other
-                or views[index, 2]
-                or self.spans.form_of(index) != lender.spans.form_of(other)
+                lent.get(index) != other or views[index, 2] or self.spans.form_of(index) != lender.spans.form_of(other)
                 for index in members
             ):
                 continue

@@ -66,12 +66,12 @@ class _Describer:
     def _sort_values(self) -> None:
         """Floats travel with a layer. Other values must match, since they may stand for a rank's place."""
         division, per_rank = self._division, re.compile(self._rules.per_rank)
-        holders = set(map(division.module_of, self._tensors))
+        with_tensors = set(map(division.module_of, self._tensors))
         self._facts: defaultdict[str, list[tuple[str, object]]] = defaultdict(list)
         self._scalars: defaultdict[str, dict[Place, Scalar]] = defaultdict(dict)
         for path, fact in {**self._rules.back_ends, **self._weights.layout.facts}.items():
             is_about_module = path == "" or division.module_of(path) != ""
-            if is_about_module and division.module_of(path) in holders and not per_rank.search(path):
+            if is_about_module and division.module_of(path) in with_tensors and not per_rank.search(path):
                 self._facts[division.layer_of(path)] += [] if fact.startswith("the module at") else [(path, fact)]
         layers = {part.layer for part in division.parts}
         others = []

@@ -91,7 +91,8 @@ class History(_python_dispatch.TorchDispatchMode):
         self.exchanged: set[str] = set()  # Those from which values have reached other ranks.
         self.pooled: set[frozenset[str]] = set()  # Each went into one reduction over a tensor's outermost axis.
         self.is_broken = False
-        # Signatures rest on what the reading wrote. Later, it only matters which tensors a value comes from.
+        # While the checkpoint is read, every write is recorded in full, because signatures are made from those.
+        # Post-processing needs less: only which of the checkpoint's tensors each value comes from.
         self.is_reading = True
         self._blank: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._memory: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()

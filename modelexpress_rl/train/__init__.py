@@ -1,4 +1,4 @@
-"""A trainer's rank."""
+"""The client by which a trainer's rank publishes versions. It may use `modelexpress.refit`, but no engine."""
 
 import os
 import re

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from modelexpress.identity.checkpoint import hub as records
 from modelexpress.identity.checkpoint.revision import revision_of
 from modelexpress.identity.checkpoint.seal import write_seal
 from tests.support import hub
+from tests.support.processes import wait_until
 
 FILE = "model.safetensors"
 IMAGE_TIME = 315_532_800
@@ -43,9 +43,18 @@ def fix_times(folder):
     return folder
 
 
+def let_the_clock_of_files_move(folder, seconds=0):
+    def now():
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return os.fstat(file.fileno()).st_ctime_ns
+
+    start = now()
+    wait_until(lambda: now() > start + seconds * 1e9)
+
+
 def rewrite(path, source, keep_time=True):
     # No user edits a file in the same tick of the kernel's clock in which it arrived.
-    time.sleep(0.02)
+    let_the_clock_of_files_move(path.parent.parent)
     before = path.stat()
     path.write_bytes(source.read_bytes())
     if keep_time:
@@ -157,7 +166,7 @@ def test_an_older_file_put_over_a_download_is_seen_though_the_client_renews_its_
 @pytest.mark.parametrize("where", ["local_dir", "cache_dir"])
 def test_a_large_download_is_not_hashed_and_a_small_copy_is(tmp_path, monkeypatch, where):
     folder = downloaded(make(tmp_path / "hub"), tmp_path / "first", where)
-    time.sleep(0.02)
+    let_the_clock_of_files_move(tmp_path)
     copy = copied(tmp_path / "first", tmp_path / "copy", "--archive") / folder.relative_to(tmp_path / "first")
     assert revision(copy) == hub.COMMIT
     monkeypatch.setattr(records, "_WORTH_HASHING", 0)
@@ -171,7 +180,8 @@ def test_a_large_download_is_not_hashed_and_a_small_copy_is(tmp_path, monkeypatc
 def test_an_older_fine_tune_does_not_take_a_downloads_commit(tmp_path, monkeypatch, how):
     monkeypatch.setattr(records, "_RECORDED_WITHIN_SECONDS", 0.05)
     tuned = make(tmp_path / "tuned", [7])
-    time.sleep(0.1 if how == "given its records" else 0)
+    if how == "given its records":
+        let_the_clock_of_files_move(tmp_path, seconds=0.1)
     base = downloaded(make(tmp_path / "hub"), tmp_path / "base", "local_dir")
     if how == "linked over it":
         (base / FILE).unlink()

@@ -43,7 +43,7 @@ def test_nothing_is_written_or_served_once_close_returns(
         peer.close()
         for tensor in weights.values():
             tensor.zero_()
-        time.sleep(0.3)
+        time.sleep(0.3)  # Nothing signals that no late write comes. A longer pause only makes this stricter.
 
     load = functools.partial(peer.load, IDENTITY, 0, weights, fallback=lambda: weights["large"].fill_(7))
     if closer == "a signal handler":

@@ -290,7 +290,7 @@ def test_serving_does_not_break_a_graph_capture(path):
     source.begin("capture_graphs", 3)
     for _ in range(20):
         reader.read()
-        time.sleep(0.1)
+        time.sleep(0.1)  # This spreads the reads over the three seconds of capturing.
     source.finish()
     assert reader.is_complete()
 

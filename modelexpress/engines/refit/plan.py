@@ -31,8 +31,8 @@ class Plan:
     idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
     padded_shapes: Collection[torch.Size] = ()  # Of the tensors that get values for only some of their elements.
     drafts: dict[int, "Plan"] = field(default_factory=dict)  # Of the drafts that the version fills, by their number.
-    # What the last install learned of each call of a loader, in their order.
-    loader_calls: list[tuple[object, Any]] = field(default_factory=list)
+    # What the last install learned of each call of a loader, by the number of the call.
+    loader_calls: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
     def check(self, receiver: Receiver) -> None:
         for first, *others in (group for plan in (self, *self.drafts.values()) for group in plan.tied):

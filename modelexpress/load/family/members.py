@@ -73,7 +73,7 @@ class Members:
         for ref in living_first(listed, self._worker.settings):
             layouts[ref.mx_source_id][ref.topology.get(labels.REPLICA, "")].append(ref)
         by_size = [sorted(replicas.values(), key=len, reverse=True) for replicas in layouts.values()]
-        return (replica for turn in zip_longest(*by_size) for replica in turn if replica)
+        return (replica for one_of_each in zip_longest(*by_size) for replica in one_of_each if replica)
 
     def ask_again(self, suppliers: Sequence[Supplier]) -> list[Supplier]:
         """Needs no registry."""

@@ -12,7 +12,7 @@ def named_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, but: str = "") -> list[torch.Tensor]:
-    """The tensors that an operation changes, `but` for those of arguments with that in their name."""
+    """The tensors that an operation changes. Arguments whose names contain the text `but` are left out."""
     if not func._schema.is_mutable:
         return []
     values = named_arguments(func, args, kwargs)

@@ -22,29 +22,29 @@ class Surroundings:
     def __init__(self, contents: ModelContents) -> None:
         classes = {base for kind in set(map(type, contents.owners.values())) for base in kind.__mro__}
         classes = {kind for kind in classes if str(kind.__module__).partition(".")[0] not in _LIBRARIES}
-        self._holders: dict[str, Any] = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in classes}
-        self._holders |= {name: sys.modules[name] for name in {kind.__module__ for kind in classes} & set(sys.modules)}
-        self._before = {(holder, name): (value, _floats(value), _entries(value)) for holder, name, value in self._all()}
+        self._scopes: dict[str, Any] = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in classes}
+        self._scopes |= {name: sys.modules[name] for name in {kind.__module__ for kind in classes} & set(sys.modules)}
+        self._before = {(scope, name): (value, _floats(value), _entries(value)) for scope, name, value in self._all()}
 
     def _all(self) -> Iterator[tuple[str, str, Any]]:
-        for holder, thing in self._holders.items():
-            yield from ((holder, name, value) for name, value in list(vars(thing).items()) if name[:2] != "__")
+        for scope, thing in self._scopes.items():
+            yield from ((scope, name, value) for name, value in list(vars(thing).items()) if name[:2] != "__")
 
-    def _former(self, holder: str, name: str) -> tuple[Any, list[str], Any]:
-        return self._before.get((holder, name), (_ABSENT, [], None))
+    def _former(self, scope: str, name: str) -> tuple[Any, list[str], Any]:
+        return self._before.get((scope, name), (_ABSENT, [], None))
 
     def facts(self) -> dict[str, str]:
         """A target cannot take these over, so they must match."""
         return {
-            f"{holder}.{name}": exact(", ".join(floats))
-            for holder, name, value in self._all()
-            if (floats := _floats(value)) != self._former(holder, name)[1]
+            f"{scope}.{name}": exact(", ".join(floats))
+            for scope, name, value in self._all()
+            if (floats := _floats(value)) != self._former(scope, name)[1]
         }
 
     def undo(self, memory: Collection[torch.UntypedStorage]) -> None:
         """Takes back changed floats, and tensors in that `memory`. A cache would hand them to the next model."""
-        for holder, name, value in list(self._all()):
-            before, floats, entries = self._former(holder, name)
+        for scope, name, value in list(self._all()):
+            before, floats, entries = self._former(scope, name)
             tensors = [leaf for leaf in _leaves(value) if issubclass(type(leaf), torch.Tensor)] if memory else []
             if type(value) is set and value is before:
                 # Post-processing notes by address what it has done, and the next model may get the same addresses.
@@ -53,9 +53,9 @@ class Surroundings:
                 value.cache_clear()
             elif _floats(value) != floats or any(tensor.untyped_storage() in memory for tensor in tensors):
                 if before is _ABSENT:
-                    delattr(self._holders[holder], name)
+                    delattr(self._scopes[scope], name)
                 else:
-                    setattr(self._holders[holder], name, before)
+                    setattr(self._scopes[scope], name, before)
                 if entries is not None:
                     before.clear()
                     before.extend(entries) if isinstance(before, list) else before.update(entries)

@@ -138,8 +138,8 @@ def _calling_line() -> str:
 
 def _name(tensor: torch.Tensor) -> str:
     """The attribute, variable or key that holds it, if any does."""
-    for holder in gc.get_referrers(tensor):
-        table = holder if isinstance(holder, dict) else vars(holder) if type(holder).__dictoffset__ else {}
+    for referrer in gc.get_referrers(tensor):
+        table = referrer if isinstance(referrer, dict) else vars(referrer) if type(referrer).__dictoffset__ else {}
         for key, value in list(table.items()):
             if value is tensor and isinstance(key, str):
                 return key

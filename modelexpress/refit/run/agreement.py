@@ -51,13 +51,13 @@ def require_equal_copies(answers: Answers) -> None:
 
 def require_equal_overlaps(answers: Answers, catalog: Catalog) -> None:
     cuts: defaultdict[int, list[Cut]] = defaultdict(list)
-    for _, box, holders in catalog.overlaps:
-        for rank, index in holders:
+    for _, box, places in catalog.overlaps:
+        for rank, index in places:
             cuts[rank].append((index, box))
     found = on_each(lambda rank: answers[rank][0].digests(answers[rank][1].publish_id, cuts=cuts[rank]).of_cuts, cuts)
     digests = dict(zip(cuts, map(iter, found), strict=True))
-    for name, box, holders in catalog.overlaps:
-        by_digest = {next(digests[rank]): rank for rank, _ in holders}
+    for name, box, places in catalog.overlaps:
+        by_digest = {next(digests[rank]): rank for rank, _ in places}
         if len(by_digest) > 1:
             first, second, *_ = by_digest.values()
             raise RefitError(

@@ -19,15 +19,15 @@ class Catalog:
         """`slices` has each rank's. Raises unless they cover every tensor."""
         self.slices = slices
         forms: dict[str, Form] = {}
-        self._holders: dict[str, list[tuple[int, int]]] = {}
+        self._places: dict[str, list[tuple[int, int]]] = {}
         for rank, held in enumerate(slices):
             for index, (name, dtype, shape, _) in enumerate(held):
                 if (first := forms.setdefault(name, Form(dtype, shape))) != (dtype, shape):
                     raise RefitError(
                         f"{name} is {dtype}{list(shape)} on trainer rank {rank}, "
-                        f"and {first.dtype}{list(first.shape)} on rank {self._holders[name][0][0]}"
+                        f"and {first.dtype}{list(first.shape)} on rank {self._places[name][0][0]}"
                     )
-                self._holders.setdefault(name, []).append((rank, index))
+                self._places.setdefault(name, []).append((rank, index))
         if not forms:
             raise RefitError("it has no tensors")
         self.forms = {name: forms[name] for name in sorted(forms, key=_by_number)}
@@ -37,7 +37,7 @@ class Catalog:
     def cuts(self, name: str, wanted: Iterable[Box]) -> Iterator[tuple[int, Cut]]:
         """Each with its rank. Where ranks overlap, they agree, and the first supplies the block."""
         rest = list(filter(boxes.volume, wanted))
-        for rank, index in self._holders[name]:
+        for rank, index in self._places[name]:
             held = self.slices[rank][index].box
             yield from ((rank, (index, common)) for box in rest if (common := boxes.overlap(box, held)) is not None)
             rest = boxes.without(rest, held)
@@ -52,9 +52,9 @@ class Catalog:
     def overlaps(self) -> list[tuple[str, Box, list[tuple[int, int]]]]:
         """Each block that is in several slices, with the rank and the index of those."""
         found = []
-        for name, holders in self._holders.items():
+        for name, places in self._places.items():
             by_box: dict[Box, list[tuple[int, int]]] = {}
-            for rank, index in holders:
+            for rank, index in places:
                 if boxes.volume(box := self.slices[rank][index].box):
                     by_box.setdefault(box, []).append((rank, index))
             found += [(name, box, same) for box, same in by_box.items() if len(same) > 1]

@@ -88,7 +88,7 @@ class Agents:
                     self._serving.pop(device).close()
 
     def for_pull(self, store: PieceStore) -> Agent:
-        """Returns an agent that the caller must close, with the store registered."""
+        """Returns an agent with the store registered. The caller closes it, unless `take_back` keeps it."""
         with self._lock:
             owner, device = self._lenders.get(store, store), self._device_for(store)
             if agent := self._kept.get(owner):

@@ -53,5 +53,5 @@ def _attach_adapters(arguments: Arguments) -> None:
 
 
 def _headers(read: Any, local_dir: Path) -> Any:
-    stand_in = local_dir / HEADERS
-    return read(local_dir) or (json.loads(stand_in.read_bytes()) if stand_in.is_file() else {})
+    saved_headers = local_dir / HEADERS
+    return read(local_dir) or (json.loads(saved_headers.read_bytes()) if saved_headers.is_file() else {})

@@ -51,7 +51,9 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         require_filled(version, [*unfilled, *stale], optional, lost)
         tensors_of_layers = [*twins.values(), *model.buffers()]
         padded = {twin.shape for twin in tensors_of_layers if writes.by_row(twin).total() != twin.numel()}
-    tied = [sorted(frozenset().union(*group)) for group in sources.values() if len(group) > 1]
+    # What a draft borrows ends with the main model's values, whatever the draft's own tensors are.
+    lent = {live[name] for name in borrowed}
+    tied = [sorted(frozenset().union(*group)) for key, group in sources.items() if len(group) > 1 and key not in lent]
     return Plan(kept + stale, tied, writes.some_are_direct, idle, padded)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -84,27 +83,33 @@ def _keeping(model: nn.Module, buffers: Sequence[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _counting_once(known: list[tuple[object, Any]]) -> Iterator[None]:
+def _counting_once(known: dict[int, tuple[object, Any]]) -> Iterator[None]:
     """vLLM runs each loader twice, the first time only to count what it copies. That is most of a reload's Python.
 
     For a matrix the count follows from the shapes, so the last install's is reused while the calls are the same.
     """
-    count, numbers = layerwise.get_numel_loaded, itertools.count()
+    count, calls = layerwise.get_numel_loaded, 0
 
     def count_or_recall(loader: Any, call: inspect.BoundArguments) -> Any:
-        form, number = _form_of_call(call), next(numbers)
-        if number >= len(known) or known[number][0] != form:
-            known[number:] = [(form, count(loader, call))]
-        elif form is None:
-            return count(loader, call)
-        return known[number][1]
+        nonlocal calls
+        form = _form_of_call(call)
+        number = calls = calls + 1
+        if number in known and known[number][0] != form:
+            known.clear()  # The tensors come in another order, so these numbers now mean other calls.
+        if number in known:
+            return known[number][1]
+        counted = count(loader, call)
+        # A loader that calls other loaders must run every time, since vLLM has to see those calls too.
+        if form is not None and calls == number:
+            known[number] = form, counted
+        return counted
 
     with replaced(layerwise, "get_numel_loaded", count_or_recall):
         yield
 
 
 def _form_of_call(call: inspect.BoundArguments) -> object:
-    """None if the loader may go by more than this, as one for a single scale may go by its value."""
+    """The shapes and options of a call, or None if its count could depend on values, as a single scale's can."""
     values = [*call.args, *call.kwargs.values()]
     if all(value.ndim > 1 if isinstance(value, torch.Tensor) else isinstance(value, _PLAIN) for value in values):
         return [(value.dtype, value.shape) if isinstance(value, torch.Tensor) else value for value in values]

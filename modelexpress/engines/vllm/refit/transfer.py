@@ -136,7 +136,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
             for draft_plan in plan.drafts.values():
                 process.drop_shares_of(self.draft)
                 reload.install(self.draft, self._draft_config, self.device, for_draft(tensors), draft_plan)
-            with versions.reloading() if versions else contextlib.nullcontext():
+            with versions.reloading(will_share=not plan.kept) if versions else contextlib.nullcontext():
                 reload.install(self.model, self.model_config, self.device, for_main_model(tensors), plan)
         torch.accelerator.synchronize()
 

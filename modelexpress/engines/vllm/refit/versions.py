@@ -74,15 +74,16 @@ class Versions:
             self._obstacle = self._obstacle or str(error)
 
     @contextlib.contextmanager
-    def reloading(self) -> Iterator[None]:
+    def reloading(self, *, will_share: bool) -> Iterator[None]:
         """Ends the share of the old version for good, even if the reload fails."""
         if self._share:
             process.drop(self._share)
         self._share = self._reloaded = None
-        # The digests are taken while a CPU back end packs its weights, and before the engine may go on.
+        # A second thread takes the digests while this one packs the weights for a CPU's kernels. Both have ended
+        # when the engine resumes, so serving cannot change what is digested.
         with ThreadPoolExecutor(1) as pool, self._adapter.unpacked():
             yield
-            if not self._obstacle:
+            if will_share and not self._obstacle:
                 with self._noting_obstacle():
                     weights = attempt(lambda: self._adapter.rediscover(self._first))
                     self._reloaded = weights, pool.submit(weights.take_manifest)

@@ -221,7 +221,7 @@ def test_whatever_is_served_under_a_versions_name_is_that_version(seed, checkpoi
 
 
 def test_a_loaders_count_is_reused_only_for_the_same_calls_with_matrices():
-    calls, known = [], []
+    calls, known = [], {}
 
     def loader(param, loaded_weight, shard):
         calls.append(shard)
@@ -238,3 +238,23 @@ def test_a_loaders_count_is_reused_only_for_the_same_calls_with_matrices():
     assert install(*same) == [2, 4, 6] and calls == []
     assert install(same[0], ((4, 2), "k"), same[2]) == [2, 8, 6] and calls == ["k", "v"]
     assert _form_of_call(inspect.signature(loader).bind(torch.ones(2, 2), torch.ones(1), "scale")) is None
+
+
+def test_a_loader_that_calls_another_is_counted_in_every_install():
+    calls, known = [], {}
+
+    def counted(loader):
+        call = inspect.signature(loader).bind(torch.empty(4, 2, device="meta"), torch.ones(4, 2))
+        return layerwise.get_numel_loaded(loader, call)[0]
+
+    def inner(param, loaded_weight):
+        calls.append("inner")
+        param.copy_(loaded_weight)
+
+    def outer(param, loaded_weight):
+        calls.append(("outer", counted(inner)))
+
+    for _ in range(2):
+        with _counting_once(known):
+            counted(outer)
+    assert calls == ["inner", ("outer", 8), ("outer", 8)]
