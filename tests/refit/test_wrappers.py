@@ -32,6 +32,11 @@ def compiled(module):
     return torch.compile(module, backend="eager")
 
 
+def with_value_head(module):
+    """Its attributes are named as in TRL's."""
+    return nn.ModuleDict({"pretrained_model": module, "v_head": nn.ModuleDict({"summary": nn.Linear(4, 1)})})
+
+
 def sharded(module):
     return fsdp.FullyShardedDataParallel(module, device_id=torch.device("cpu"))
 
@@ -53,6 +58,7 @@ def test_every_wrapper_gives_the_checkpoints_names(group, trainers, rollout):
         DistributedDataParallel(compiled(inside(compiled, model()))),
         nn.DataParallel(model()),
         AveragedModel(model()),
+        DistributedDataParallel(with_value_head(model())),
     ]
     given = [form for each in wrapped for form in (each, each.state_dict(), each.named_parameters())]
     for version, weights in enumerate([*given, sharded(model())]):
@@ -69,6 +75,9 @@ def test_every_wrapper_gives_the_checkpoints_names(group, trainers, rollout):
         (lambda: inside(parametrizations.orthogonal, model()), "computed from"),
         (lambda: inside(lambda layer: prune.identity(layer, "weight"), model()), "computed from"),
         (lambda: {"first.lora_A.default.weight": torch.ones(2, 4)}, "merge_and_unload"),
+        (lambda: {"first.lora_A": torch.ones(2, 4)}, "Merge the adapters"),
+        (lambda: {"first.lora_b.weight": torch.ones(2, 4)}, "Merge the adapters"),
+        (lambda: {"first.lora_right_weight": torch.ones(2, 4)}, "Merge the adapters"),
     ],
 )
 def test_tensors_that_are_not_the_weights_are_named_and_cost_no_version(weights, cause, group, trainers):
@@ -85,6 +94,14 @@ def test_quantised_codes_are_not_taken_for_weights(dtype, trainers, rollout):
     reader = rollout(lambda name, tensor: tensor)
     reader.model["first.weight"] = torch.zeros(4, 4)
     with pytest.raises(mx.RefitError, match="with no scale"):
+        reader.update(1)
+
+
+def test_integers_that_were_cast_with_the_weights_are_refused(trainers, rollout):
+    trainers(1)[0].publish(1, {"d2t": torch.tensor([30001]).bfloat16()})
+    reader = rollout(lambda name, tensor: tensor)
+    reader.model["d2t"] = torch.zeros(1, dtype=torch.int64)
+    with pytest.raises(mx.RefitError, match=r"d2t is torch\.bfloat16, which rounds"):
         reader.update(1)
 
 

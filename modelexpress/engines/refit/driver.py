@@ -41,7 +41,9 @@ class Server(abc.ABC):
     def wait_for_pull(self) -> None:
         deadline = time.monotonic() + self._timeout
         ranks = self.progress()
-        while any(rank["is_pulling"] for rank in ranks) and time.monotonic() < deadline:
+        while any(rank["is_pulling"] for rank in ranks):
+            if time.monotonic() > deadline:
+                raise RefitError(f"{self._api.url} is still pulling. Raise MX_TRANSFER_TIMEOUT.")
             time.sleep(_POLL_SECONDS)
             ranks = self.progress()
         if failure := max((rank["failure"] for rank in ranks), default=""):

@@ -21,6 +21,13 @@ log = logging.getLogger(__name__)
 
 _DRAFT = "draft."
 _NAMED = 3
+LOADER_ERRORS = (KeyError, ValueError, AssertionError)  # How loaders refuse a name or a shape.
+# Persistent buffers that the engines' models compute or give a default. Any other may hold a checkpoint's values.
+CONSTANT_BUFFER = re.compile(
+    r"position_ids|pos_enc|summary_idxs|fb|window|beta|eps|zero_bias|[kv]_scale|num_batches_tracked"
+    r"|layer_multipliers|ngram_heads_(vocab_sizes|offsets)|normalizer|mel_filters"
+)
+_IN_A_WRAPPER = re.compile(r"(.+\.)(model\.embed_tokens|lm_head)\.weight")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Plan:
     writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
     idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
     padded_shapes: Collection[torch.Size] = ()  # Of the tensors that get values for only some of their elements.
+    splits_experts: bool = False  # Whether the model must be given stacked experts one by one.
     drafts: dict[int, "Plan"] = field(default_factory=dict)  # Of the drafts that the version fills, by their number.
     # What the last install learned of each call of a loader, by the number of the call.
     loader_calls: dict[int, tuple[object, Any]] = field(default_factory=dict)
@@ -60,7 +68,10 @@ def plan_models(
 ) -> Plan:
     """`are_built_in` says that the drafts come from the main model's checkpoint."""
     with receiver.planning(version) as tensors:
-        plan, planned = _tried(main, for_main_model(tensors), version), {}
+        try:
+            plan, planned = _tried(main, for_main_model(tensors), version), {}
+        except RefitError as error:
+            raise RefitError(f"{error}{_hint_at_a_wrapper(list(dict(for_main_model(tensors))))}") from None
         is_published = any(name.startswith(_DRAFT) for name, _ in tensors)
         for number, draft in enumerate(drafts if is_published or are_built_in else ()):
             try:
@@ -75,11 +86,18 @@ def plan_models(
 def _tried(planner: Planner, tensors: Tensors, version: Version) -> Plan:
     try:
         return planner(tensors)
-    except (KeyError, ValueError, AssertionError) as error:  # How loaders refuse a name or a shape.
+    except LOADER_ERRORS as error:
         raise RefitError(
             f"the engine cannot load {version.publication} ({type(error).__name__}: {str(error)[:300]}). "
             "Publish its tensors under the checkpoint's names, and in the checkpoint's shapes."
         ) from None
+
+
+def _hint_at_a_wrapper(names: list[str]) -> str:
+    for found in filter(None, map(_IN_A_WRAPPER.fullmatch, names)):
+        if all(name.startswith(found[1]) for name in names):
+            return f" Every name begins with {found[1]!r}. If that is a wrapper's, publish the model inside it."
+    return ""
 
 
 def require_filled(version: Version, unfilled: Sequence[str], optional: str, lost: Collection[str] = ()) -> None:

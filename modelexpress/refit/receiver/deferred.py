@@ -126,9 +126,11 @@ class Trace:
         paths = (name.split(".") for name in self._forms if "scale" in name)
         return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
 
-    def _refuse_bare_codes(self, name: str, into: torch.dtype) -> None:
-        """The parameters of a quantised model have the right names and shapes, and a copy would convert them."""
+    def _refuse_wrong_conversion(self, name: str, into: torch.dtype) -> None:
+        """Quantised codes and rounded indexes have the right names and shapes, and a copy would convert them."""
         dtype = self._forms[name].dtype
+        if dtype in (torch.bfloat16, torch.float16) and into in (torch.int32, torch.int64):
+            raise RefitError(f"{name} is {dtype}, which rounds the whole numbers that it should hold. Do not cast it.")
         is_widened = dtype.itemsize == 1 < into.itemsize and into.is_floating_point
         if is_widened and name.endswith(".weight") and name.removesuffix(".weight") not in self._scaled_layers:
             raise RefitError(f"{name} is {dtype} with no scale, and the engine holds it as {into}. Dequantise it.")
@@ -138,7 +140,7 @@ class Trace:
         if func is not torch.ops.aten.copy_.default or isinstance(args[0], Deferred):
             self._computed_with.update(origins((args, kwargs)))
         elif args[1]._origin:
-            self._refuse_bare_codes(args[1]._origin, args[0].dtype)
+            self._refuse_wrong_conversion(args[1]._origin, args[0].dtype)
         if changed := written(func, args, kwargs):
             tree_map_only(Deferred, lambda tensor: self._note(tensor, whole=True), changed)
             return changed[0] if func._schema.returns else None

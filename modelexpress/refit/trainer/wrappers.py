@@ -13,10 +13,12 @@ from modelexpress.refit.slices import Slice
 _ANYWHERE = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module|_original_module)\."
 )
-# DDP, DeepSpeed, Megatron's Float16Module and averaged models wrap the whole. A draft keeps its own prefix.
-_AT_THE_START = re.compile(r"^(draft\.)?(module\.)+")
+# DDP, DeepSpeed, Megatron's Float16Module, averaged models and TRL's value head wrap the whole.
+# A draft keeps its own prefix.
+_AT_THE_START = re.compile(r"^(draft\.)?((module|pretrained_model)\.)+")
 # Transformer Engine keeps its FP8 history in a state dict, and an averaged model its count.
-_NOT_A_WEIGHT = re.compile(r"(.*\.)?_extra_state\d*|n_averaged")
+# A value head is only for training.
+_NOT_A_WEIGHT = re.compile(r"(.*\.)?_extra_state\d*|n_averaged|v_head\.summary\.(weight|bias)")
 
 _MERGE = (
     "is a PEFT model's, whose base weights lack the adapter. Publish the state dict of a merged copy, such as "
@@ -27,6 +29,10 @@ _REFUSED = {
     r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\.(?!vision\.|speech\.)": _MERGE,
     r"\.(modules_to_save|ia3_l|trainable_tokens_delta)\.": _MERGE,
     r"^prompt_encoder\.|^base_model\.model\.": _MERGE,
+    # These are the names in loralib, torchtune and DeepSpeed-Chat.
+    r"\.lora_(A|B|a\.weight|b\.weight|left_weight|right_weight)$": (
+        "is a LoRA adapter's, which the base weights lack. Merge the adapters, and publish only the merged weights"
+    ),
     r"(^|\.)_flat_param$": "is FSDP's flat buffer of many weights. Publish state_dict(), and not named_parameters()",
     r"\.parametrizations\.\w+\.original$|\.weight_orig$": (
         "is only what a weight is computed from. Publish the module's `weight` under the checkpoint's name"

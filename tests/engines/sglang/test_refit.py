@@ -1,9 +1,14 @@
 """Refits of whole SGLang servers. The reference is a server that SGLang has loaded from the checkpoint."""
 
 import functools
+import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file
 
 import modelexpress as mx
@@ -32,7 +37,11 @@ def test_logprobs_equal_a_fresh_servers(kind, flags, checkpoint, trainers, serve
     server, group = serve(checkpoint(kind), *PEERS, *flags), trainers(2)
     first = server.answers(**options)
     for version, (seed, pause) in enumerate([(2, "wait"), (1, "keep"), (2, "abort")]):
-        publish(group, version, checkpoint(kind, seed))
+        if version < 2:
+            publish(group, version, checkpoint(kind, seed))
+        else:  # Transformers stacks the experts.
+            model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(kind, seed))
+            group.publish(version, model.state_dict())
         update(group[0], f"{server.url}/v1", pause=pause)
         assert (server.version, server.answers(**options)) == (str(version), expected if seed == 2 else first)
     assert first != expected
@@ -62,12 +71,24 @@ def test_failures_leave_one_whole_version_or_a_server_that_says_so(checkpoint, t
 
     (tmp_path / "failing").touch()
     publish(group, 2, checkpoint("moe", 2))
-    with pytest.raises(mx.RefitError, match=r"out of memory.*stays paused"):
-        update(group[0], server.url)
-    assert server.version == "incomplete"
-    (tmp_path / "failing").unlink()
-    publish(group, 3, checkpoint("moe"))
-    update(group[0], server.url)
+    done = threading.Event()
+
+    def keep_asking():
+        return [server.answers() for _ in itertools.takewhile(lambda _: not done.is_set(), range(1000))]
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            with pytest.raises(mx.RefitError, match=r"out of memory.*stays paused"):
+                update(group[0], server.url)
+            assert server.version == "incomplete"
+            (tmp_path / "failing").unlink()
+            publish(group, 3, checkpoint("moe"))
+            update(group[0], server.url)
+        finally:
+            done.set()
+    tokens = lambda answers: [ids for ids, _ in answers]  # noqa: E731  Logprobs vary with a request's batch.
+    assert all(client.result() and all(tokens(each) == tokens(first) for each in client.result()) for client in clients)
     assert (server.version, server.answers()) == ("3", first)
 
 
@@ -78,17 +99,18 @@ def test_a_server_without_our_loader_says_how_to_start_it(checkpoint, trainers, 
         update(group[0], serve(checkpoint("dense")).url)
 
 
-def refit_with_the_draft(rank, version):
+def refit(rank, version, with_draft=False):
     """A scheduler's updater, around real runners. SGLang cannot speculate on a CPU."""
     from types import SimpleNamespace
 
     from modelexpress.engines.sglang.refit.rank import _Rank
 
     main = rank.runner
-    rank.load_draft()
+    if with_draft:
+        rank.load_draft()
     updater = SimpleNamespace(
         tp_worker=SimpleNamespace(model_runner=main),
-        draft_worker=SimpleNamespace(weight_update_runners=lambda: [("draft", rank.runner)]),
+        draft_worker=with_draft and SimpleNamespace(weight_update_runners=lambda: [("draft", rank.runner)]),
         flush_cache=lambda empty_cache: True,
         record_weight_version_after_update=lambda version: None,
     )
@@ -96,10 +118,52 @@ def refit_with_the_draft(rank, version):
     return ours.answer(f'{{"run": "run", "version_id": "{version}"}}')["failure"] or ours.update(version)
 
 
+def test_a_version_that_sglang_would_take_only_in_part_is_refused(checkpoint, trainers, start):
+    replica, (trainer,) = start(checkpoint("tied"), peers=False), trainers(1)
+    before, weights = replica.tensors(), load_file(checkpoint("tied", 2) / "model.safetensors")
+    embedding = weights["model.embed_tokens.weight"]
+
+    trainer.publish(1, weights | {"lm_head.weight": embedding + 1})
+    assert "lm_head.weight and model.embed_tokens.weight differ" in replica.run(refit, "1")[0]
+    trainer.publish(2, {f"actor.{name}": tensor for name, tensor in weights.items()})
+    assert "Every name begins with 'actor.'" in replica.run(refit, "2")[0]
+    assert replica.tensors() == before
+
+    trainer.publish(3, weights | {"lm_head.weight": embedding.clone()})
+    assert replica.run(refit, "3") == [""] and replica.tensors() != before
+    replica.run(store_a_buffer_as_gemma_4_does)
+    assert "does not fill model.layer_scalar" in replica.run(refit, "3")[0]
+
+
+def store_a_buffer_as_gemma_4_does(rank):
+    kind = type(rank.runner.model.model)
+    build = kind.__init__
+
+    def with_buffer(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.register_buffer("layer_scalar", torch.ones(1))
+
+    kind.__init__ = with_buffer
+
+
+def wrap_experts_for_lora(rank):
+    """SGLang's LoRA kernels need a GPU, so this is the base class of its wrappers."""
+    from sglang.srt.lora.layers import BaseLayerWithLoRA
+
+    mlp = rank.runner.model.model.layers[1].mlp
+    mlp.experts = BaseLayerWithLoRA(mlp.experts, None)
+
+
+def test_experts_that_lora_hides_from_the_loader_are_not_left_behind(checkpoint, trainers, start):
+    (replica := start(checkpoint("moe"), peers=False)).run(wrap_experts_for_lora)
+    publish(trainers(1), 1, checkpoint("moe", 2))
+    assert "a LoRA layer hides model.layers.1.mlp.experts.w13_weight" in replica.run(refit, "1")[0]
+
+
 def test_a_draft_is_refitted_with_its_model(checkpoint, trainers, start):
     flags = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path"]
     replica, fresh = (start(checkpoint("dense"), *flags, checkpoint("tied", seed), peers=False) for seed in (1, 2))
     draft = {f"draft.{name}": t for name, t in load_file(checkpoint("tied", 2) / "model.safetensors").items()}
     trainers(1)[0].publish(1, load_file(checkpoint("dense", 2) / "model.safetensors") | draft)
-    assert replica.run(refit_with_the_draft, "1") == [""]
+    assert replica.run(refit, "1", True) == [""]
     assert replica.tensors() == fresh.load_draft()

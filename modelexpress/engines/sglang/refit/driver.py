@@ -30,9 +30,12 @@ def update_sglang(
 
 class _Server(Server):
     usual_port = 30000
+    _holds_a_mixture = False
 
     def begin_pull(self, info: Mapping[str, object]) -> None:
-        if failure := max(rank["failure"] for rank in self._call(info)):
+        ranks = self._call(info)
+        self._holds_a_mixture = any(rank["fault"] for rank in ranks)
+        if failure := max(rank["failure"] for rank in ranks):
             raise RefitError(f"{self._api.url}: {failure}")
 
     def progress(self) -> list[Any]:
@@ -51,8 +54,9 @@ class _Server(Server):
     def install(self, version: str, pause: str) -> None:
         """Unless it is paused, SGLang itself waits for its requests. It names the version once that is installed."""
         try:
-            if pause != "wait":
-                self.post("pause_generation", mode="retract" if pause == "keep" else "abort")
+            # A server that holds a mixture has stopped generating, so a wait for its requests would never end.
+            if pause != "wait" or self._holds_a_mixture:
+                self.post("pause_generation", mode="abort" if pause == "abort" else "retract")
             self.post("update_weights_from_ipc", zmq_handles={VERSION_KEY: version}, weight_version=version)
         except RefitError as error:
             with contextlib.suppress(RefitError):

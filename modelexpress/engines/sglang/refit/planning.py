@@ -1,8 +1,11 @@
 """Runs a model's own `load_weights` on a second copy of it, on meta tensors, to see what it reads and fills."""
 
 import contextlib
+import dataclasses
+import functools
+import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -13,14 +16,17 @@ from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.model_loader.weight_utils import default_weight_loader
 from torch import nn
 
 from modelexpress.engines.patching import replaced
 from modelexpress.engines.process import process
-from modelexpress.engines.refit.plan import MetaWrites, Plan, layer_of, require_filled
+from modelexpress.engines.refit.plan import CONSTANT_BUFFER, LOADER_ERRORS, MetaWrites, Plan, layer_of, require_filled
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
+
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
 def empty_twin(runner: Any) -> nn.Module:
@@ -35,15 +41,57 @@ def empty_twin(runner: Any) -> nn.Module:
 
 def plan(runner: Any, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
     process.require_awake()
+    attempt = functools.partial(_plan_as_given, runner, version, optional, borrowed)
+    try:
+        return attempt(tensors)
+    except (RefitError, *LOADER_ERRORS):
+        # Only some of SGLang's models read stacked experts, and nothing but a trial says which.
+        if not any(_STACKED.fullmatch(name) and tensor.ndim == 3 for name, tensor in tensors):
+            raise
+    return dataclasses.replace(attempt(split_experts(tensors)), splits_experts=True)
+
+
+def split_experts(tensors: Tensors) -> Tensors:
+    """Transformers stacks a layer's experts in two tensors. These are views of them, under the checkpoint's names."""
+    split = []
+    for name, tensor in tensors:
+        if not (found := _STACKED.fullmatch(name)) or tensor.ndim != 3:
+            split.append((name, tensor))
+            continue
+        matrices = ["gate_proj", "up_proj"] if found[2] == "gate_up_proj" else ["down_proj"]
+        for matrix, stack in zip(matrices, tensor.chunk(len(matrices), dim=1), strict=True):
+            split += [(f"{found[1]}.{number}.{matrix}.weight", one) for number, one in enumerate(stack.unbind())]
+    return split
+
+
+def _plan_as_given(runner: Any, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
     twin, writes = empty_twin(runner), MetaWrites()
     _require_reloadable(runner.model, twin)
     with set_default_torch_dtype(runner.model_config.dtype), _on_this_thread(), torch.no_grad(), writes:
         twin.load_weights(iter(tensors))  # type: ignore[operator]
+        _read_tied_head(twin, dict(tensors))
     named = [(name, parameter) for name, parameter in twin.named_parameters() if name not in borrowed]
     unfilled = [name for name, parameter in named if not _is_filled(layer_of(twin, name), parameter, writes)]
+    unfilled += [name for name, buffer in _stored_buffers(twin) if not writes.by_row(buffer)]
     require_filled(version, unfilled, optional)
     tied = [sorted(writes.origins(parameter)) for name, parameter in named if name.endswith("embed_tokens.weight")]
     return Plan(unfilled, [group for group in tied if len(group) > 1])
+
+
+def _read_tied_head(twin: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Loaders skip a head that is tied to the embedding. It must be pulled all the same, to see that it is equal."""
+    first_names = dict(twin.named_parameters())
+    for name, parameter in twin.named_parameters(remove_duplicate=False):
+        if name.endswith("lm_head.weight") and name in tensors and name not in first_names:
+            getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensors[name])
+
+
+def _stored_buffers(twin: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, buffer in twin.named_buffers():
+        own_name = name.rpartition(".")[2]
+        is_persistent = own_name not in layer_of(twin, name)._non_persistent_buffers_set
+        if is_persistent and buffer.is_meta and buffer.is_floating_point() and not CONSTANT_BUFFER.fullmatch(own_name):
+            yield name, buffer
 
 
 def _is_filled(layer: nn.Module, parameter: torch.Tensor, writes: MetaWrites) -> bool:
@@ -59,6 +107,11 @@ def _require_reloadable(model: nn.Module, twin: nn.Module) -> None:
     """Loaders would convert values to what a layer holds now, such as FP8 without its scale."""
     live = dict(model.named_parameters(remove_duplicate=False))
     for name, parameter in twin.named_parameters():
+        if name not in live and ".base_layer.".join(name.rsplit(".", 1)) in live:
+            raise RefitError(
+                f"a LoRA layer hides {name} from the model's loader, which would leave it as it is. "
+                "Start SGLang without LoRA for that layer."
+            )
         if name in live and (live[name].shape, live[name].dtype) != (parameter.shape, parameter.dtype):
             method: Any = type(vars(layer_of(model, name)).get("quant_method"))
             restore = QuantizeMethodBase.restore_weights_before_loading

@@ -1,6 +1,5 @@
 """Answers the driver's two calls in a scheduler, and installs through SGLang's own steps for an update."""
 
-import contextlib
 import functools
 import json
 import logging
@@ -8,7 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput, UpdateWeightsFromIPCReqOutput
+from sglang.srt.managers.io_struct import (
+    GetWeightsByNameReqOutput,
+    PauseGenerationReqInput,
+    UpdateWeightsFromIPCReqOutput,
+)
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
@@ -87,14 +90,20 @@ class _Rank:
         """A call that names a version begins its pull. An error must not leave, or the scheduler would end."""
         report: dict[str, object] = {"is_pulling": False, "failure": "", "fault": self._session.fault}
         try:
+            agree = self._session.agreement(is_serving=True)
             if info := attempt(lambda: json.loads(call)):
-                self._session.agreement(is_serving=True).on(lambda: self._follow(**info))
+                agree.on(lambda: self._follow(**info))
                 return report
+            # Only one rank of a group answers, so it speaks for all.
+            return report | {"is_pulling": agree.any_rank(agree.on(self._is_pulling))}
         except ModelExpressError as error:
             return report | {"failure": str(error)}
-        with contextlib.suppress(RefitError):
-            report |= self._session.follower.progress()
-        return report
+
+    def _is_pulling(self) -> bool:
+        progress = self._session.follower.progress()
+        if progress["failure"]:
+            raise RefitError(str(progress["failure"]))
+        return bool(progress["is_pulling"])
 
     def _follow(self, run: str, version_id: str, optional: str = "", forms: str = "", token: str = "") -> None:
         self._session.follow(run, optional, self._settings())
@@ -108,6 +117,8 @@ class _Rank:
             self._session.update(version)
         except ModelExpressError as error:
             log.error("%s", error)
+            if self._session.fault:  # Requests that have waited for this call arrive before the driver can pause.
+                self._updater.scheduler.pause_generation(PauseGenerationReqInput(mode="in_place"))
             return str(error)
         self._updater.record_weight_version_after_update(version)
         return ""
@@ -144,9 +155,9 @@ class _Rank:
         self._synchronize()
         with receiver.tensors() as tensors:
             # The drafts come first, so that the layers which they borrow end with the main model's values.
-            for number in plan.drafts:
-                _reload(self._drafts[number], for_draft(tensors))
-            _reload(self._main, for_main_model(tensors))
+            for number, draft_plan in plan.drafts.items():
+                _reload(self._drafts[number], for_draft(tensors), draft_plan)
+            _reload(self._main, for_main_model(tensors), plan)
         self._synchronize()
 
     def _synchronize(self) -> None:
@@ -161,8 +172,8 @@ class _Rank:
         vars(self._main).update(forward=refuse) if fault else vars(self._main).pop("forward", None)
 
 
-def _reload(runner: Any, tensors: Tensors) -> None:
-    steps = runner.weight_updater
+def _reload(runner: Any, tensors: Tensors, plan: Plan) -> None:
+    steps, tensors = runner.weight_updater, planning.split_experts(tensors) if plan.splits_experts else tensors
     with set_default_torch_dtype(runner.model_config.dtype), torch.no_grad():
         steps.begin_weight_update()
         is_loaded, message = steps.load_weights_from_distributed(tensors)

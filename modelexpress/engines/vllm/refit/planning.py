@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -15,16 +14,10 @@ from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
 from modelexpress.engines.process import process
-from modelexpress.engines.refit.plan import MetaWrites, Plan, layer_of, require_filled
+from modelexpress.engines.refit.plan import CONSTANT_BUFFER, MetaWrites, Plan, layer_of, require_filled
 from modelexpress.engines.vllm import private
 from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
-
-# Persistent buffers that vLLM's models compute or give a default. Any other may hold a checkpoint's values.
-_CONSTANT_BUFFER = re.compile(
-    r"position_ids|pos_enc|summary_idxs|fb|window|beta|eps|zero_bias|[kv]_scale|num_batches_tracked"
-    r"|layer_multipliers|ngram_heads_(vocab_sizes|offsets)"
-)
 
 
 def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
@@ -47,7 +40,7 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         # A layer that gets anything is built anew, and cannot keep one of its parameters.
         lost = {name for name in kept if any(map(writes.by_row, layer_of(model, name).parameters(recurse=False)))}
         idle = [name for name, twin in _persistent_buffers(model) if not writes.by_row(twin)]
-        stale = [name for name in idle if not _CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
+        stale = [name for name in idle if not CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
         require_filled(version, [*unfilled, *stale], optional, lost)
         tensors_of_layers = [*twins.values(), *model.buffers()]
         padded = {twin.shape for twin in tensors_of_layers if writes.by_row(twin).total() != twin.numel()}
