@@ -1,7 +1,7 @@
 """Gives each part a signature. Two parts with one signature, in one family, hold the same weights in the same form.
 
-It covers what the part was made from, the form of its tensors, its kernels and the hardware. It covers no parallel size
-and no rank, since those count only through what they make a rank load.
+It covers what the part was made from, the form of its tensors, its kernels and the hardware. Of a rank's place, it
+covers only the tp split, and only outside the experts. The rest counts through what it makes a rank load.
 """
 
 import re
@@ -29,6 +29,7 @@ class Rules(NamedTuple):
     back_ends: Mapping[str, str]  # By path.
     per_rank: str  # Matches the paths of values that describe a rank's place, and not its bytes.
     can_move: bool  # Whether it moves experts while serving.
+    tp_split: tuple[int, int]  # The size of this rank's tp group, and its rank in that.
 
 
 def describe(weights: Weights, division: Division, reading: Reading, rules: Rules) -> Description:
@@ -153,7 +154,9 @@ class _Describer:
         recipe = sorted((entry.names[0], entry.value) for entry in entries)
         # An engine that moves experts may reduce their common values over all ranks.
         moves = self._rules.can_move and part.layer in division.experts
-        signature = _digest(self._common, sorted(self._facts[part.layer]), forms, recipe, moves)
+        # Post-processing may cut or scale by tp what every rank has loaded alike, and no recipe shows that.
+        split = self._rules.tp_split if fed and part.layer not in division.experts else None
+        signature = _digest(self._common, sorted(self._facts[part.layer]), forms, recipe, moves, split)
         # What post-processing takes from other layers may differ at a source, whatever this layer was made from.
         return Described(part.layer, None, signature if sources <= fed else b"", fed | sources, self._slices(part))
 

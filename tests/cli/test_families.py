@@ -55,6 +55,12 @@ def test_sources_says_whether_the_layouts_of_a_family_hold_every_expert_between_
     assert "all 8 experts are covered" in command("sources", family_of(layout()).mx_source_id)
 
 
+def test_the_first_ranks_of_an_elastic_replica_do_not_vouch_for_all_experts(registry):
+    for rank, held in enumerate(["0-3", "4-7"]):
+        offer(layout(dp=2, enable_eplb="true", enable_elastic_ep="true"), rank, held, moves=True)
+    assert coverage()[0] is None
+
+
 def test_experts_that_move_are_covered_only_by_the_ranks_of_one_replica(registry):
     balanced = layout(dp=2, enable_eplb="true")
     offer(balanced, 0, "0-3", "a", moves=True)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ import torch
 
 import modelexpress as mx
 from modelexpress.engines.boundary import attempt
+from modelexpress.identity.family import family_of
 from modelexpress.load.family import reshard
+from modelexpress.load.family.members import Members
 from modelexpress.pull.progress import PullProgress
 from modelexpress.serve.worker import Worker
 from modelexpress.wire.peer_pb2 import PartsRequest
@@ -149,6 +152,16 @@ def test_only_the_experts_of_a_missing_rank_are_read_from_storage(serve, rank, f
     assert is_right(target) and target.report.bytes_from_storage == toy.LAYERS * 2 * toy.WIDTH**2 * 4
 
 
+def test_an_outline_that_lacks_a_ranks_experts_is_completed_from_another_replica(serve, rank):
+    """With vLLM's filter for weights, a rank is given only its own experts."""
+    serve(EP2[:1], {name: t for name, t in TENSORS.items() if not re.search(r"experts\.[345]", name)})
+    serve([WHOLE])
+    for _ in range(6):  # The replica that is asked first is drawn at random.
+        target = rank(EP3[0]).load()
+        assert is_right(target)
+        target.worker.close()
+
+
 def test_a_source_that_dies_in_mid_pull_is_replaced_by_another_layout(serve, rank, monkeypatch):
     replicas, verify = [serve(EP2), serve(EP3)], PullProgress.verify
 
@@ -256,6 +269,20 @@ class PacksByItsBackEnd(toy.Model):
             experts.fused.data = experts.fused.flip(1)
 
 
+class OnOtherHardware(toy.Model):
+    def post_process(self):
+        super().post_process()
+        for block in self.layers:
+            block.experts.fused.data = block.experts.fused.flip(1).double()
+
+
+def test_a_search_asks_one_replica_for_each_kind_of_hardware(serve, rank):
+    for kind in (toy.Model, toy.Model, OnOtherHardware):
+        serve([WHOLE], kind=kind)
+    asked = Members(rank(EP3[0]).worker, family_of(toy.identity_of(WHOLE))).suppliers(lambda found: False)
+    assert len(asked) == len({frozenset(supplier.signatures) for supplier in asked}) == 2
+
+
 class ScalesEachExpertByItself(toy.Model):
     def post_process(self):
         for row in self.layers[0].experts.fused:
@@ -327,6 +354,33 @@ def test_state_that_differs_between_layouts_is_never_taken_from_another(kind, se
 def test_such_state_is_taken_from_a_rank_that_made_it_from_the_same(kind, serve, rank):
     serve(EP2, kind=kind)
     assert is_right(rank(EP3[2], kind=kind).load())
+
+
+class CutsTheHeadLate(toy.Model):
+    """Every rank loads the same, so only its post-processing tells them apart."""
+
+    def __init__(self, place):
+        super().__init__(place)
+        self.out.head = toy.parameter(2 * place.width, place.width)
+
+    def load(self, name, tensor):
+        self.out.head.copy_(tensor) if name == "head" else super().load(name, tensor)
+
+    def post_process(self):
+        super().post_process()
+        self.out.head.data = self.out.head.chunk(self.place.tp)[self.place.tp_rank].clone()
+
+
+class ScalesTheHeadByTp(CutsTheHeadLate):
+    def post_process(self):
+        toy.Model.post_process(self)
+        self.out.head.data /= self.place.tp
+
+
+@pytest.mark.parametrize(("kind", "source"), [(CutsTheHeadLate, TP2_EP[0]), (ScalesTheHeadByTp, WHOLE)])
+def test_what_post_processing_divides_by_tp_is_not_taken_from_another_split(kind, source, serve, rank, folder):
+    serve([source], kind=kind)
+    assert is_right(rank(dataclasses.replace(WHOLE, tp=2, tp_rank=1, rank=1), folder=folder, kind=kind).load())
 
 
 def test_a_rank_with_one_expert_does_not_take_it_scaled_beside_others(serve, rank, folder):

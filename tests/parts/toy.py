@@ -187,7 +187,7 @@ class Rank:
         return self.build.discover({"the expert map": str(self.place.experts)}, self._parts.division(self.model))
 
     def describe_loaded(self, weights):
-        return self._parts.describe(weights, self.build, {})
+        return self._parts.describe(weights, self.build, {}, (self.place.tp, self.place.tp_rank))
 
     def open_files(self, forms):
         return Files(str(self.folder), "", None, forms)

@@ -37,7 +37,9 @@ def _describe(family_id: str, layouts: Sequence[Json]) -> Json:
             replicas[worker["replica"] if worker["experts_move"] else None].add(rank)
             if not worker["experts_move"] and _expert_split(identity) == 1:
                 stages[pp][rank // (width * size_of(identity, "prefill_context_parallel_size")) % pp] |= held
-        is_whole |= any(name != "" and ranks >= set(expected_ranks(identity)) for name, ranks in replicas.items())
+        # An elastic replica may have moved experts to ranks that joined it, and we cannot count those.
+        if "enable_elastic_ep" not in identity.extra_parameters:
+            is_whole |= any(name != "" and ranks >= set(expected_ranks(identity)) for name, ranks in replicas.items())
     covered = set[int]().union(*(set.intersection(*by.values()) for pp, by in stages.items() if len(by) == pp))
     missing = [] if is_whole else [expert for expert in range(count) if expert not in covered]
     return {

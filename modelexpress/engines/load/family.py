@@ -53,7 +53,9 @@ class PartsRecord:
         self._division = Division(model, self._expert_layers(model))
         return self._division
 
-    def describe(self, weights: Weights, build: Build, facts: Mapping[str, str]) -> Description | None:
+    def describe(
+        self, weights: Weights, build: Build, facts: Mapping[str, str], tp_split: tuple[int, int]
+    ) -> Description | None:
         """`facts` hold for the whole model. Returns None if the load was not followed."""
         reading, division = self._reading, self._division
         self.forget()
@@ -61,5 +63,5 @@ class PartsRecord:
             return None
         # A back end that is chosen as the model is built may decide how post-processing packs the weights.
         chosen = {join(*place): repr(value) for place, value in build.baseline.values.items() if "backend" in place[1]}
-        rules = Rules({**facts, **build.outside_facts()}, chosen, self._per_rank, self._can_move)
+        rules = Rules({**facts, **build.outside_facts()}, chosen, self._per_rank, self._can_move, tp_split)
         return describe(weights, division, reading, rules)

@@ -167,7 +167,8 @@ class SglangAdapter(Voters):
         return self._storage.open_files(forms)
 
     def describe_loaded(self, weights: Weights) -> Description | None:
-        return self._parts.describe(weights, self._build, self._model_facts()) if self._build else None
+        split = get_parallel().attn_tp_size, get_parallel().attn_tp_rank
+        return self._parts.describe(weights, self._build, self._model_facts(), split) if self._build else None
 
     def _model_facts(self) -> dict[str, str]:
         return {**library_facts(self._device), **self._storage.other_checkpoints(self.model)}

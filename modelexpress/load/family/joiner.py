@@ -1,8 +1,11 @@
 """Shares the experts of a rank that has joined a running replica, and gets its weights from that replica's ranks."""
 
+import dataclasses
+
 from modelexpress import p2p_pb2
 from modelexpress.errors import LoadError
 from modelexpress.identity.family import family_of
+from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.family.members import Members
 from modelexpress.load.outcomes import Wanted
 from modelexpress.model.weights import Weights
@@ -12,7 +15,7 @@ from modelexpress.pieces.manifest import Manifest
 from modelexpress.pieces.xxh3 import DIGEST_BYTES
 from modelexpress.pull.peer_client import PeerClient
 from modelexpress.registry import labels
-from modelexpress.registry.convert import to_wire
+from modelexpress.registry.convert import from_wire, to_wire
 from modelexpress.serve.parts import NO_EXPERT, PartList
 from modelexpress.serve.share import Shard, Share
 from modelexpress.wire import peer_pb2
@@ -21,8 +24,13 @@ from modelexpress.wire import peer_pb2
 def share_arrivals(wanted: Wanted, experts: Weights, division: Division) -> Share:
     """`experts` holds only the tensors that move with an expert. Each slot is on offer once an expert has moved in."""
     worker, identity, family = wanted.worker, wanted.identity, family_of(wanted.identity)
-    suppliers = Members(worker, family).suppliers(lambda found: any(map(_is_elastic, found))) if family else []
-    if not family or not (sibling := next(filter(_is_elastic, suppliers), None)):
+
+    def is_sibling(supplier: Supplier) -> bool:
+        theirs = from_wire(p2p_pb2.SourceIdentity.FromString(supplier.listed.identity))
+        return _at_any_size(theirs) == _at_any_size(identity)
+
+    suppliers = Members(worker, family).suppliers(lambda found: any(map(is_sibling, found))) if family else []
+    if not family or not (sibling := next(filter(is_sibling, suppliers), None)):
         raise LoadError("no rank of its replica shares, so the digests of its experts are not known")
     listed = PeerClient(sibling.worker_id, sibling.endpoint, worker.trust).parts(outline=True, all_experts=True)
     known = list(listed.parts)
@@ -39,6 +47,8 @@ def share_arrivals(wanted: Wanted, experts: Weights, division: Division) -> Shar
     return worker.offer(shard, peer_pb2.Summary(origin="replica", bytes=experts.pieces.nbytes))
 
 
-def _is_elastic(supplier: Supplier) -> bool:
-    identity = p2p_pb2.SourceIdentity.FromString(supplier.listed.identity)
-    return "enable_elastic_ep" in identity.extra_parameters
+def _at_any_size(identity: SourceIdentity) -> SourceIdentity:
+    """Without what a resize changes. Another replica of the family, with other kernels, has other digests."""
+    resized = "data_parallel_size", "num_redundant_experts"
+    kept = {name: value for name, value in identity.extra_parameters.items() if name not in resized}
+    return dataclasses.replace(identity, expert_parallel_size=0, extra_parameters=kept)

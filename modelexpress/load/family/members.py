@@ -47,19 +47,22 @@ class Members:
         found: dict[str, Supplier] = {}
         deadline = time.monotonic() + _GIVE_UP_SECONDS
         for limit in (_LISTED_AT_FIRST, None):
-            listed, answered = self.listed(limit), set[str]()
+            listed, answered = self.listed(limit), set[object]()
             ranks = defaultdict(set)
             for ref in listed:
                 ranks[ref.mx_source_id].add(ref.worker_rank)
             for replica in self._replicas(listed):
-                layout = replica[0].mx_source_id
+                # Replicas on other hardware have the same id, but other layouts and other parts.
+                source_id = replica[0].mx_source_id
+                layout = source_id, frozenset(ref.topology.get(labels.LAYOUT) for ref in replica)
                 if layout in answered or time.monotonic() > deadline:
                     continue
                 workers = [(ref.worker_id, ref.topology.get(labels.ENDPOINT, "")) for ref in replica]
-                found |= {h.worker_id: h for h in self._ask_each([w for w in workers if w[0] not in found])}
+                answers = self._ask_each([worker for worker in workers if worker[0] not in found])
+                found |= {supplier.worker_id: supplier for supplier in answers}
                 if found and is_enough(list(found.values())):
                     return list(found.values())
-                is_whole = {ref.worker_rank for ref in replica if ref.worker_id in found} == ranks[layout]
+                is_whole = {ref.worker_rank for ref in replica if ref.worker_id in found} == ranks[source_id]
                 if is_whole and labels.REPLICA in replica[0].topology:  # Ranks that joined one later have no name.
                     answered.add(layout)
             if len(listed) < _LISTED_AT_FIRST:

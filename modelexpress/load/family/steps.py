@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from modelexpress import limits
 from modelexpress.errors import LoadError, NoSourceError, OutageError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.load.family.files import Files
@@ -91,7 +92,7 @@ class FromFamily:
         return self._description
 
     def _fetch_outline(self) -> Outline:
-        if outline := self._members.outline(self._supply.ask(lambda suppliers: True)):
+        if outline := self._members.outline(self._supply.ask(_have_every_expert)):
             return outline
         raise self._nobody_holds()
 
@@ -199,6 +200,12 @@ class FromFamily:
         self._relay = self._weights = None
         self._resharded = Counter()
         self._target.discard()
+
+
+def _have_every_expert(suppliers: Sequence[Supplier]) -> bool:
+    """A rank that was given only its own experts has no others in its outline."""
+    held = {part.expert for supplier in suppliers for part in supplier.parts if part.HasField("expert")}
+    return not held or held >= set(range(min(suppliers[0].listed.expert_count, limits.EXPERTS)))
 
 
 def _manifest(

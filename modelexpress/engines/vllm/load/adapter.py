@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from vllm import envs
+from vllm import distributed, envs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.boundary import attempt
@@ -186,7 +186,8 @@ class VllmAdapter(Ranks):
         return facts
 
     def describe_loaded(self, weights: Weights) -> Description | None:
-        return self._parts.describe(weights, self._examined, self._model_facts())
+        tp = distributed.get_tp_group()
+        return self._parts.describe(weights, self._examined, self._model_facts(), (tp.world_size, tp.rank_in_group))
 
     def open_files(self, forms: Mapping[str, Form]) -> Files:
         return self._storage.open_files(forms)

@@ -59,7 +59,9 @@ def _share(worker: Any, wanted: Wanted) -> None:
     model = worker.model_runner.get_model()
     layers = expert_layers(model)
     addresses = {rows.data_ptr() for layer in layers for rows in layer.movable if rows.numel()}
-    tensors = {name: tensor for name, tensor in model.named_parameters() if tensor.data_ptr() in addresses}
+    # An expert's tensors are ordered by their shortest names, so aliases must count as they do on the other ranks.
+    named = model.named_parameters(remove_duplicate=False)
+    tensors = {name: tensor for name, tensor in named if tensor.data_ptr() in addresses}
     experts = Weights(tensors, {}, divide=(division := Division(model, layers)))
     share = share_arrivals(wanted, experts, division)
     process.follow_experts(model, share, expert_layers, gather=lambda ours: [])

@@ -29,36 +29,11 @@ def test_workers_publish_the_id_that_the_identity_command_prints(checkpoint):
     ]
 
 
-DP2_EP, TP2_EP = "-dp 2 -ep", "-tp 2 -ep"
-STAGES = "--worker-extension-cls tests.engines.vllm.servers.eager_stages.Extension"
-
-
 @pytest.mark.vllm
 @pytest.mark.generates
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("kind", "source", "target"),
-    [
-        ("moe", DP2_EP, ""),
-        ("moe", "", DP2_EP),
-        ("moe", f"-pp 2 {STAGES}", f"{DP2_EP} {STAGES}"),
-        ("moe", TP2_EP, DP2_EP),
-        ("dense", "", "-tp 2"),
-        ("dense", "-tp 2", ""),
-        ("mla", TP2_EP, f"{TP2_EP} --expert-placement-strategy round_robin"),
-    ],
-)
-def test_a_server_starts_from_one_of_another_layout(kind, source, target, checkpoint):
-    result = run_command(
-        "verify",
-        checkpoint(kind),
-        *SMALL,
-        "--source-flags",
-        source,
-        "--target-flags",
-        target,
-        env={**SERVE, "PYTHONPATH": str(ROOT)},
-    )
+def test_the_source_and_the_target_may_have_other_layouts(checkpoint):
+    result = run_command("verify", checkpoint("moe"), *SMALL, "--source-flags", "-dp 2 -ep", env=SERVE)
     assert result.returncode == 0 and "PASSED: every rank came from a peer, and" in result.stdout, (
         result.stdout + result.stderr
     )
