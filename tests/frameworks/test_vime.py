@@ -194,7 +194,7 @@ def test_the_refit_manuals_python_example(engine, monkeypatch):
     one_rank = SimpleNamespace(barrier=lambda: None)
     names = {"mx": mx, "torch": torch, "dist": one_rank, "model": model, "steps": 3}
     exec(example, {**names, "train_one_step": lambda: model.weight.data.add_(1)})
-    trained = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    trained = model.state_dict()
     assert all(server.version == "2" and server.rollout.holds(trained) for server in servers.values())
 
 
