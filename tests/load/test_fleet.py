@@ -193,14 +193,16 @@ def test_a_replica_that_must_not_read_storage_waits_for_one_that_may(registry, s
 
 
 @pytest.fixture
-def full_source(registry, new_peer, stack):
+def full_source(registry, new_peer, stack, monkeypatch):
     """The leases of all the readers that a source takes, and what ends them."""
     new_peer(transport="tcp", stall_timeout=1).share(IDENTITY, 0, random_weights(1))
     settings, held = mx.Settings(), stack.enter_context(contextlib.ExitStack())
-    (source,) = Finder(
-        stack.enter_context(contextlib.closing(for_commands(settings))), IDENTITY, 0, Trust(settings)
-    ).find()
-    return [held.enter_context(source.lease()) for _ in range(leases.MOST_LEASES)], held
+    client = stack.enter_context(contextlib.closing(for_commands(settings)))
+    with monkeypatch.context() as patch:
+        # This only sets the scene, and a busy host may hold up one of these many calls.
+        patch.setattr("modelexpress.pull.peer_client.ANSWER_SECONDS", 60)
+        (source,) = Finder(client, IDENTITY, 0, Trust(settings)).find()
+        return [held.enter_context(source.lease()) for _ in range(leases.MOST_LEASES)], held
 
 
 @pytest.mark.slow
