@@ -25,7 +25,7 @@ LOADER_ERRORS = (KeyError, ValueError, AssertionError)  # How loaders refuse a n
 # Persistent buffers that the engines' models compute or give a default. Any other may hold a checkpoint's values.
 CONSTANT_BUFFER = re.compile(
     r"position_ids|pos_enc|summary_idxs|fb|window|beta|eps|zero_bias|[kv]_scale|num_batches_tracked"
-    r"|layer_multipliers|ngram_heads_(vocab_sizes|offsets)|normalizer|mel_filters"
+    r"|layer_multipliers|ngram_heads_(vocab_sizes|offsets)"
 )
 _IN_A_WRAPPER = re.compile(r"(.+\.)(model\.embed_tokens|lm_head)\.weight")
 

@@ -26,6 +26,8 @@ from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
 
+# SGLang's Gemma 2 and Voxtral each compute one more.
+_CONSTANT_BUFFER = re.compile(f"{CONSTANT_BUFFER.pattern}|normalizer|mel_filters")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
@@ -90,7 +92,7 @@ def _stored_buffers(twin: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for name, buffer in twin.named_buffers():
         own_name = name.rpartition(".")[2]
         is_persistent = own_name not in layer_of(twin, name)._non_persistent_buffers_set
-        if is_persistent and buffer.is_meta and buffer.is_floating_point() and not CONSTANT_BUFFER.fullmatch(own_name):
+        if is_persistent and buffer.is_meta and buffer.is_floating_point() and not _CONSTANT_BUFFER.fullmatch(own_name):
             yield name, buffer
 
 
