@@ -33,7 +33,8 @@ def test_workers_publish_the_id_that_the_identity_command_prints(checkpoint):
 @pytest.mark.generates
 @pytest.mark.sweep
 def test_the_source_and_the_target_may_have_other_layouts(checkpoint):
-    result = run_command("verify", checkpoint("moe"), *SMALL, "--source-flags", "-dp 2 -ep", env=SERVE)
+    flags = "--source-flags", "-tp 2 -ep", "--target-flags", "-dp 2 -ep"
+    result = run_command("verify", checkpoint("moe"), *SMALL, *flags, env=SERVE)
     assert result.returncode == 0 and "PASSED: every rank came from a peer, and" in result.stdout, (
         result.stdout + result.stderr
     )
