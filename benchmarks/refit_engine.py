@@ -17,12 +17,12 @@ from modelexpress.engines.vllm.refit.cpu_reload import repacking
 from tests.engines.vllm.checkpoints import make
 from tests.engines.vllm.ranks import Rank, Replica
 from tests.engines.vllm.training import REFIT, prefetch, publish, refit, update
-from tests.refit.parties import Trainers
-from tests.support.processes import RegistryProcess
+from tests.refit.parties import TrainerRank, Trainers
+from tests.support.processes import RegistryProcess, Remote
 
 # Each expert's tensors have 2 MB. Those of DeepSeek-V3 have 14 MB.
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 6}
-_ROUNDS, _VERSIONS = 9, 1000
+_ROUNDS, _VERSIONS = 21, 1000
 
 
 def keep_freed_pages():
@@ -48,7 +48,7 @@ def pause_of_reload(rank, folder):
     return time.perf_counter() - started
 
 
-def usage(rank=None):
+def usage(rank):
     return held_after_trim(rank), len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
@@ -68,7 +68,7 @@ def run():
                 yield Trainers(ranks.enter_context(mx.Trainer("run", n, count, settings)) for n in range(count))
 
         yield from _pauses(Path(folder), start, trainers)
-        yield from _many_versions(Path(folder), start, trainers)
+        yield from _many_versions(Path(folder), start, registry.address)
 
 
 def _pauses(folder, start, trainers):
@@ -90,24 +90,34 @@ def _pauses(folder, start, trainers):
                 group[0].wait()
                 times.append((*ours.run(pause_of_update, version), *theirs.run(pause_of_reload, models[1])))
         refitted, reloaded = map(statistics.median, zip(*times[1:], strict=True))
+        # The host's speed drifts, so each refit is compared with the reload that follows it.
+        ratio = statistics.median(refit_seconds / reload_seconds for refit_seconds, reload_seconds in times[1:])
         if ours.answers() != theirs.answers():
             raise RuntimeError("the refit and the reload give other answers")
-        yield at_most(measure, refitted / reloaded, 1.05, f"{refitted:.3f} s and {reloaded:.3f} s")
+        yield at_most(measure, ratio, 1.05, f"{refitted:.3f} s and {reloaded:.3f} s")
     for replica in replicas:
         replica.kill()
 
 
-def _many_versions(folder, start, trainers):
+def publish_folder(party, version, folder):
+    """Each file is read once, since safetensors keeps some memory at every read."""
+    if folder not in (weights := vars(party).setdefault("weights", {})):
+        weights[folder] = load_file(folder / "model.safetensors")
+    party.trainer.publish(version, weights[folder], base=version - 1)
+
+
+def _many_versions(folder, start, registry):
     models = [make("dense", folder / f"small-{seed}" / "dense", seed) for seed in (1, 2)]
     replica, seen = start(models[0], **REFIT), []
     first = replica.answers()
-    with trainers(1) as group:
+    with contextlib.ExitStack() as stack:
+        stack.callback((trainer := Remote(TrainerRank, 0, 1, server_address=registry)).kill)
         for version in range(1, _VERSIONS + 1):
-            publish(group, version, models[version % 2], base=version - 1)
+            trainer.run(publish_folder, version, models[version % 2])
             refit(replica, version)
             if version in (_VERSIONS // 10, _VERSIONS):
                 time.sleep(1)  # For the threads of the last pull to end.
-                seen.append({"a vLLM rank": replica.run(usage)[0], "the trainer": usage()})
+                seen.append({"a vLLM rank": replica.run(usage)[0], "the trainer": trainer.run(usage)})
     if replica.answers() != first:
         raise RuntimeError("the last version does not answer like the checkpoint")
     for side, before in seen[0].items():

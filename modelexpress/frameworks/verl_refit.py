@@ -15,9 +15,10 @@ from modelexpress.errors import RefitError
 from modelexpress.model.device.accelerator import device_in_use
 from modelexpress.parts import boxes
 from modelexpress.refit import names
-from modelexpress.refit.receiver.receiver import Receiver
+from modelexpress.refit.receiver.whole import WholeReceiver
 from modelexpress.refit.run.catalog import Catalog
-from modelexpress.refit.run.run import Version
+from modelexpress.refit.run.run import Run, Version
+from modelexpress.refit.staging import StagingMemory
 from modelexpress.refit.trainer.trainer import Trainer
 from modelexpress.serve.worker import Worker
 from modelexpress.settings import Settings
@@ -36,7 +37,8 @@ class CheckpointEngine(base.CheckpointEngine):  # type: ignore[misc]
         self._place: tuple[str, int | None, int] | None = None
         self._version, self._updates = "", 0
         self._trainer: Trainer | None = None
-        self._receivers: list[Receiver] = []
+        self._run: Run | None = None
+        self._receivers: list[WholeReceiver] = []
         self._owned = contextlib.ExitStack()
 
     def prepare(self) -> dict[str, str]:
@@ -63,7 +65,8 @@ class CheckpointEngine(base.CheckpointEngine):  # type: ignore[misc]
         if rank is None:
             self._owned.callback((worker := Worker(self._settings, device_in_use())).close)
             worker.transports.agents.keeps_idle_agent = True
-            self._receivers = [Receiver(run, worker), Receiver(run, worker)]
+            memory = StagingMemory(self._settings.refit_device_bytes)
+            self._run, self._receivers = Run(run, worker), [WholeReceiver(worker, memory) for _ in range(2)]
             for receiver in self._receivers:
                 self._owned.callback(receiver.close)
         else:
@@ -82,36 +85,31 @@ class CheckpointEngine(base.CheckpointEngine):  # type: ignore[misc]
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
         """verl passes whole tensors to an engine in another process. One bucket is pulled while the last is passed."""
-        if not self._receivers:
+        if not (run := self._run):
             raise RefitError("this engine cannot receive. Call init_process_group first.")
-        run, device = self._receivers[0].run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with run.hold_version(self._version, is_awaited=False):
             version = await asyncio.to_thread(run.find, self._version, expected=True)
             buckets = list(_buckets(version.catalog, self._bucket_size))
             job = self._begin(version, buckets[0], 0)
             try:
-                for number, bucket in enumerate(buckets, 1):
-                    receiver = await asyncio.wrap_future(job)
+                for number in range(1, len(buckets) + 1):
+                    tensors = await asyncio.wrap_future(job)
                     if number < len(buckets):
                         job = self._begin(version, buckets[number], number)
-                    for name in bucket:
-                        yield name, receiver.read_whole(name, device)
+                    for pair in tensors:
+                        yield pair
             finally:
                 wait([job])  # Or the next update could begin while this pull still writes.
 
-    def _begin(self, version: Version, bucket: list[str], number: int) -> Future[Receiver]:
-        def pull(receiver: Receiver) -> Receiver:
-            receiver.plan_whole(version, bucket)
-            receiver.pull(version)
-            return receiver
-
-        return DaemonExecutor().submit(pull, self._receivers[number % 2])
+    def _begin(self, version: Version, bucket: list[str], number: int) -> Future[Iterator[tuple[str, torch.Tensor]]]:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return DaemonExecutor().submit(self._receivers[number % 2].pull, version, bucket, device)
 
     def finalize(self) -> None:
         """Everything is kept for the next update."""
 
     def close(self) -> None:
-        self._place, self._trainer, self._receivers = None, None, []
+        self._place, self._trainer, self._run, self._receivers = None, None, None, []
         self._owned.close()
 
 

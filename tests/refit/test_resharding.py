@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import modelexpress as mx
 from modelexpress.parts import boxes
 from modelexpress.refit import delta
-from modelexpress.refit.receiver.deferred import Replay, Trace
+from modelexpress.refit.receiver.blocks import Blocks
+from modelexpress.refit.receiver.deferred import Replay, Trace, rows_at_hand
 from modelexpress.refit.run.catalog import Form
 from tests.refit.parties import Rollout, moe
 from tests.support.processes import finish_all
@@ -124,14 +125,21 @@ def test_a_loader_gets_what_it_would_from_the_whole_tensor(name, mode):
     needed = trace.needs()["w"]
     assert sum(map(boxes.volume, needed)) == elements and (name == "number" or not parameter.any())
 
-    replay = Replay(forms, {"w": [(box, whole[index(box)]) for box in needed]}, forms)
+    replay = Replay(forms, Blocks(("w", box, whole[index(box)]) for box in needed), forms)
     with mode():
         parameter.copy_(loader(replay.tensors[0][1]))
     assert torch.equal(parameter, expected) and torch.equal(whole, numbered((4, 6, 8)))
 
 
+def test_an_install_names_only_the_experts_that_were_pulled():
+    forms, halves = {"w": Form(torch.int64, (8, 2))}, [(range(2, 4), range(2)), (range(6, 7), range(1))]
+    replay = Replay(forms, Blocks(("w", box, numbered((8, 2))[index(box)]) for box in halves), forms)
+    assert rows_at_hand(replay.tensors[0][1]) == [2, 3, 6]
+    assert list(rows_at_hand(Trace(forms).tensors[0][1])) == list(rows_at_hand(numbered((8, 2)))) == list(range(8))
+
+
 def test_reading_what_was_not_pulled_or_after_the_update_is_an_error():
-    replay = Replay({"w": Form(torch.int64, (4,))}, {"w": [((range(2),), numbered((2,)))]}, ["w"])
+    replay = Replay({"w": Form(torch.int64, (4,))}, Blocks([("w", (range(2),), numbered((2,)))]), ["w"])
     ((_, tensor),) = replay.tensors
     with pytest.raises(mx.RefitError, match=r"read w\[1:3\], which it did not when"):
         tensor[1:3].clone()

@@ -90,7 +90,8 @@ class OnTheGpu(Rollout):
         super().__init__(**options)
 
     def staged_bytes(self):
-        return sum(block.nbytes for blocks in self.receiver._blocks.values() for _, block in blocks if block.is_cuda)
+        by_name = self.receiver._blocks.by_name
+        return sum(block.nbytes for blocks in by_name.values() for _, block in blocks if block.is_cuda)
 
 
 @pytest.mark.gpu

@@ -347,7 +347,7 @@ def test_a_delta_on_fused_experts_and_a_full_sync_after_a_lost_one(trainers, rol
 
 
 def spoil_the_base(reader, monkeypatch):
-    for blocks in reader.receiver._blocks.values():
+    for blocks in reader.receiver._blocks.by_name.values():
         blocks[0][1].view(torch.int16).bitwise_not_()
 
 

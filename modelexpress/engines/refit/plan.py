@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -119,6 +119,14 @@ def borrowed_by(draft: nn.Module, main: nn.Module) -> set[str]:
 
 def layer_of(model: nn.Module, parameter: str) -> nn.Module:
     return model.get_submodule(parameter.rpartition(".")[0])
+
+
+def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Each with its full name, its layer and its name in that layer."""
+    for name, buffer in model.named_buffers():
+        layer, own_name = layer_of(model, name), name.rpartition(".")[2]
+        if own_name not in layer._non_persistent_buffers_set:
+            yield name, layer, own_name, buffer
 
 
 class MetaWrites(TorchDispatchMode):

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from modelexpress.errors import LoadError, RefitError
+from modelexpress.errors import LoadError, RefitError, SourceError
 from modelexpress.identity.source import SourceIdentity
 from modelexpress.model.device.accelerator import HOST
 from modelexpress.model.memory import host_buffer
@@ -22,20 +22,38 @@ from modelexpress.refit import delta, packing
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.run.catalog import Catalog
+from modelexpress.refit.run.run import Version
 from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve.share import Shard
 from modelexpress.serve.worker import Worker
+from modelexpress.threads import on_each
 from modelexpress.wire import refit_pb2 as pb
 
 _Offers = Mapping[int, pb.OrderResponse.Offer]  # By the trainer's rank, as all the mappings here.
+Buffers = dict[int, torch.Tensor]
+Place = Callable[[Mapping[int, int]], Buffers]  # Finds memory of these sizes.
+
+
+def side_by_side(sizes: Mapping[int, int], allocate: Callable[[int], torch.Tensor] = host_buffer) -> Buffers:
+    padded = [size + -size % 64 for size in sizes.values()]
+    slots = allocate(sum(padded)).split(padded) if padded else ()
+    return {rank: slot[:size] for (rank, size), slot in zip(sizes.items(), slots, strict=True)}
+
+
+def staged(memory: StagingMemory, worker: Worker, sizes: Mapping[int, int]) -> Buffers:
+    """On the worker's device for as many as the budget allows."""
+    placed = {rank: memory.on_device(size, device_of(worker)) for rank, size in sizes.items()}
+    on_device = {rank: buffer for rank, buffer in placed.items() if buffer is not None}
+    return side_by_side({rank: size for rank, size in sizes.items() if rank not in on_device}) | on_device
+
+
+def device_of(worker: Worker) -> torch.device:
+    return HOST if worker.device.is_host else torch.device(worker.device.kind, worker.device.index)
 
 
 class _Parts:
-    def __init__(self, sizes: Mapping[int, int], on_device: Mapping[int, torch.Tensor] = {}) -> None:
-        self.ranks = sorted(sizes)
-        padded = {rank: sizes[rank] + -sizes[rank] % 64 for rank in self.ranks if rank not in on_device}
-        slots = host_buffer(sum(padded.values())).split(list(padded.values())) if padded else ()
-        self.buffers = {rank: slot[: sizes[rank]] for rank, slot in zip(padded, slots, strict=True)} | dict(on_device)
+    def __init__(self, buffers: Mapping[int, torch.Tensor]) -> None:
+        self.ranks, self.buffers = sorted(buffers), buffers
         named = {f"the bundle of trainer rank {rank:6}": buffer for rank, buffer in self.buffers.items()}
         self.weights = Weights(named, {}, apart=True)
         spans = self.weights.spans.views[:, 1].tolist()
@@ -56,13 +74,11 @@ class _Parts:
 class ReceiveBuffer:
     """Ranks with equal groups have equal manifests, and so form a swarm."""
 
-    def __init__(self, catalog: Catalog, cuts: Mapping[int, list[Cut]], worker: Worker, memory: StagingMemory) -> None:
+    def __init__(self, catalog: Catalog, cuts: Mapping[int, list[Cut]], worker: Worker, place: Place) -> None:
         self._catalog, self._cuts, self._worker = catalog, cuts, worker
         sizes = {rank: packing.bundle_bytes(catalog.slices[rank], cuts[rank]) for rank in sorted(cuts)}
-        device = HOST if worker.device.is_host else torch.device(worker.device.kind, worker.device.index)
-        placed = {rank: memory.on_device(size, device) for rank, size in sizes.items()}
-        self._parts = _Parts(sizes, {rank: buffer for rank, buffer in placed.items() if buffer is not None})
-        worker.transports.agents.keep(self._parts.weights)
+        self._parts = _Parts(place(sizes))
+        self.store = self._parts.weights
         wire = {rank: packing.cuts_to_wire(cuts[rank]) for rank in cuts}
         self._items = {rank: pb.OrderRequest.Item(key=packing.digest(wire[rank]), cuts=wire[rank]) for rank in cuts}
         self._held: Manifest | None = None
@@ -90,7 +106,7 @@ class ReceiveBuffer:
         likely = {piece for piece in range(manifest.count) if before and before[piece] == manifest[piece]}
         received: Counter[str] = Counter()
         if deltas := {rank: a.delta for rank, a in answers.items() if self._can_apply(rank, a.delta)}:
-            changes = _Parts({rank: offer.bytes for rank, offer in deltas.items()})
+            changes = _Parts(side_by_side({rank: deltas[rank].bytes for rank in sorted(deltas)}))
             self._relays.callback(changes.weights.release)
             self._worker.transports.agents.lend(parts.weights, changes.weights)
             with contextlib.suppress(RefitError):  # The whole bundles may yet come.
@@ -145,5 +161,24 @@ class ReceiveBuffer:
 
     def close(self) -> None:
         self.withdraw()
-        self._worker.transports.agents.release(self._parts.weights)
-        self._parts.weights.release()
+        self._worker.transports.agents.release(self.store)
+        self.store.release()
+
+
+def fetch(version: Version, buffers: Sequence[ReceiveBuffer]) -> tuple[Counter[str], int]:
+    """Fills the buffers side by side. Returns the bytes by source, and how many of them were deltas."""
+    orders = {buffer: buffer.orders() for buffer in buffers}
+    answers: dict[ReceiveBuffer, dict[int, pb.OrderResponse.Item]] = {buffer: {} for buffer in buffers}
+
+    def order_from(rank: int) -> None:
+        served = [buffer for buffer in buffers if rank in orders[buffer]]
+        try:
+            items = version.clients[rank].order(version.publish_ids[rank], [orders[each][rank] for each in served])
+        except SourceError as error:
+            raise RefitError(f"trainer rank {rank}: {error}") from None
+        for buffer, item in zip(served, items, strict=True):
+            answers[buffer][rank] = item
+
+    on_each(order_from, {rank for ranks in orders.values() for rank in ranks})
+    results = on_each(lambda buffer: buffer.pull(version.publication, answers[buffer]), buffers)
+    return sum((received for received, _ in results), Counter[str]()), sum(size for _, size in results)

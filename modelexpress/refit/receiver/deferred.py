@@ -6,7 +6,7 @@ notes which those are, and a `Replay` supplies them.
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from modelexpress.errors import RefitError
 from modelexpress.model.build.operations import written
+from modelexpress.model.device.accelerator import HOST
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
 from modelexpress.parts.slices import Form
+from modelexpress.refit.receiver.blocks import Blocks
 
 _Arguments = tuple[Any, ...]
-Blocks = Mapping[str, list[tuple[Box, torch.Tensor]]]
 
 
 class Deferred(torch.Tensor):
@@ -85,6 +86,13 @@ def _leaves(args: _Arguments, kwargs: Mapping[str, Any]) -> Iterator[Any]:
 def origins(args: _Arguments) -> list[str]:
     """The checkpoint's tensors that an operation reads directly."""
     return [leaf._origin for leaf in tree_leaves(args) if isinstance(leaf, Deferred) and leaf._origin]
+
+
+def rows_at_hand(tensor: torch.Tensor) -> Sequence[int]:
+    """Of one of a version's tensors: the rows of which something has been pulled, or all while we plan."""
+    if isinstance(tensor, Deferred) and isinstance(tensor._reader, Replay):
+        return tensor._reader.blocks(name := str(tensor._origin)).rows(name)
+    return range(len(tensor))
 
 
 def footprint(shape: tuple[int, ...], view: torch.Tensor) -> tuple[Box, tuple[int, ...], int]:
@@ -169,28 +177,20 @@ class Replay:
 
     def _tensor(self, name: str, blocks: Blocks, is_only_copied: bool) -> torch.Tensor:
         """A stand-in costs Python calls while the engine is paused, so a whole block goes as it is where it can."""
-        form, held = self._forms[name], blocks.get(name, ())
-        if is_only_copied and len(held) == 1 and held[0][1].shape == form.shape:
-            return held[0][1]
-        return _stand_in(self, name, form)
+        whole = blocks.whole(name, self._forms[name].shape) if is_only_copied else None
+        return _stand_in(self, name, self._forms[name]) if whole is None else whole
 
     def close(self) -> None:
         self._blocks, self._edited, self.tensors = None, {}, []
 
-    def fill(self, into: torch.Tensor, name: str, box: Box) -> torch.Tensor:
+    def blocks(self, name: str) -> Blocks:
         if self._blocks is None:
             raise RefitError(f"the engine read {name} after the update had ended")
-        parts = [(boxes.overlap(box, held), held, block) for held, block in self._blocks.get(name, ())]
-        found = [(common, held, block) for common, held, block in parts if common is not None]
-        if sum(boxes.volume(common) for common, _, _ in found) != boxes.volume(box):
-            raise RefitError(f"the engine read {name}{boxes.text(box)}, which it did not when the refit was planned")
-        for common, held, block in found:
-            part = block if common == held else block[boxes.within(common, held)]
-            (into if common == box else into[boxes.within(common, box)]).copy_(part)
-        return into
+        return self._blocks
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        return self.fill(torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device="cpu"), name, box)
+    def read(self, name: str, box: Box, device: torch.device = HOST) -> torch.Tensor:
+        into = torch.empty(boxes.shape_of(box), dtype=self._forms[name].dtype, device=device)
+        return self.blocks(name).fill(into, name, box)
 
     def value(self, tensor: Deferred) -> torch.Tensor:
         name, meta = str(tensor._origin), tensor._meta
@@ -217,15 +217,18 @@ class Replay:
             return False
         if into.is_meta or not tensor._meta.numel():
             return True
-        name = str(tensor._origin)
-        meta, whole = tensor._meta, self._forms[name].shape
-        if meta.shape == into.shape == whole and meta.is_contiguous() and name not in self._edited:
-            self.fill(into, name, boxes.whole(whole))
-            return True
-        box, stride, _ = footprint(whole, meta)
+        name, meta = str(tensor._origin), tensor._meta
+        box = _plain_block(self._forms[name].shape, meta.shape, meta.stride(), meta.storage_offset())
+        if box is None or into.shape != meta.shape or name in self._edited:
+            return False
         shape = boxes.shape_of(box)
-        in_order = torch.empty_strided(tensor.shape, stride, device="meta").is_contiguous()
-        alike = len({tuple(n for n in sizes if n != 1) for sizes in (shape, tensor.shape, into.shape)}) == 1
-        if is_plain := in_order and alike and into.shape == tensor.shape and name not in self._edited:
-            self.fill(into.view(shape), name, box)
-        return is_plain
+        self.blocks(name).fill(into if into.shape == shape else into.view(shape), name, box)
+        return True
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _plain_block(whole: tuple[int, ...], size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Box | None:
+    """The block that a view is, element for element, but for dimensions of length 1. None if it is no such block."""
+    box, stride_in_box, _ = boxes.footprint(whole, size, stride, offset)
+    in_order = torch.empty_strided(size, stride_in_box, device="meta").is_contiguous()
+    return box if in_order and [n for n in size if n != 1] == [len(side) for side in box if len(side) != 1] else None

@@ -1,23 +1,25 @@
 """A rollout rank's side of a run: plan once, then pull and install each version."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing.util
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from modelexpress.errors import RefitError, SourceError
+from modelexpress.errors import RefitError
 from modelexpress.parts import boxes
 from modelexpress.parts.boxes import Box
 from modelexpress.parts.slices import Form
 from modelexpress.refit.names import Publication
 from modelexpress.refit.packing import Cut
-from modelexpress.refit.receiver.buffer import ReceiveBuffer
+from modelexpress.refit.receiver.blocks import Blocks
+from modelexpress.refit.receiver.buffer import ReceiveBuffer, fetch, staged
 from modelexpress.refit.receiver.deferred import Replay, Trace
 from modelexpress.refit.run.catalog import Catalog
 from modelexpress.refit.run.run import Run, Version
@@ -25,8 +27,6 @@ from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve import metrics
 from modelexpress.serve.worker import Worker
 from modelexpress.text import plain, size_text
-from modelexpress.threads import on_each
-from modelexpress.wire import refit_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Receiver:
         self._nbytes = 0
         self._catalog: Catalog | None = None
         self._buffers: list[ReceiveBuffer] = []
-        self._blocks: defaultdict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
+        self._blocks = Blocks()
         self.close = multiprocessing.util.Finalize(None, self._free, exitpriority=1)
 
     def is_planned(self, version: Version) -> bool:
@@ -76,17 +76,6 @@ class Receiver:
         self._free()
         self._forms, self._needs, self.planned_for = version.catalog.forms, needs, version.catalog.forms_digest
         self._only_copied = trace.only_copied()
-
-    def plan_whole(self, version: Version, names: Iterable[str]) -> None:
-        """For a caller that passes these tensors on to an engine in another process."""
-        self._free()
-        self._forms, self.planned_for = version.catalog.forms, version.catalog.forms_digest
-        self._needs, self._only_copied = {name: [boxes.whole(self._forms[name].shape)] for name in names}, set()
-
-    def read_whole(self, name: str, device: torch.device) -> torch.Tensor:
-        form = self._forms[name]
-        into = torch.empty(form.shape, dtype=form.dtype, device=device)
-        return Replay(self._forms, self._blocks, ()).fill(into, name, boxes.whole(form.shape))
 
     def pull(self, version: Version) -> Pulled:
         if not self.is_planned(version):
@@ -136,36 +125,19 @@ class Receiver:
             kind = "experts" if _EXPERTS.search(name) or (len(shape) > 2 and not is_whole) else str(is_whole)
             for rank, cut in catalog.cuts(name, needed):
                 groups[kind][rank].append(cut)
-        self._buffers = [ReceiveBuffer(catalog, dict(cuts), self.worker, self._memory) for cuts in groups.values()]
+        place = functools.partial(staged, self._memory, self.worker)
+        self._buffers = [ReceiveBuffer(catalog, dict(cuts), self.worker, place) for cuts in groups.values()]
         self._nbytes = sum(buffer.nbytes for buffer in self._buffers)
         for buffer in self._buffers:
-            for name, box, block in buffer.blocks():
-                self._blocks[name].append((box, block))
+            self.worker.transports.agents.keep(buffer.store)
+        self._blocks = Blocks(block for buffer in self._buffers for block in buffer.blocks())
 
     def _fetch(self, version: Version) -> tuple[Counter[str], int]:
         """The bytes by source, and how many of them were deltas."""
-        answers = self._order(version)
-        results = on_each(lambda buffer: buffer.pull(version.publication, answers[buffer]), self._buffers)
-        return sum((received for received, _ in results), Counter[str]()), sum(size for _, size in results)
-
-    def _order(self, version: Version) -> dict[ReceiveBuffer, dict[int, pb.OrderResponse.Item]]:
-        orders = {buffer: buffer.orders() for buffer in self._buffers}
-        answers: dict[ReceiveBuffer, dict[int, pb.OrderResponse.Item]] = {buffer: {} for buffer in orders}
-
-        def order_from(rank: int) -> None:
-            buffers: Sequence[ReceiveBuffer] = [buffer for buffer in orders if rank in orders[buffer]]
-            try:
-                items = version.clients[rank].order(version.publish_ids[rank], [orders[s][rank] for s in buffers])
-            except SourceError as error:
-                raise RefitError(f"trainer rank {rank}: {error}") from None
-            for buffer, item in zip(buffers, items, strict=True):
-                answers[buffer][rank] = item
-
-        on_each(order_from, {rank for ranks in orders.values() for rank in ranks})
-        return answers
+        return fetch(version, self._buffers)
 
     def _free(self) -> None:
         while self._buffers:
             self._buffers.pop().close()
-        self._blocks.clear()
+        self._blocks = Blocks()
         self._catalog = self.held = None

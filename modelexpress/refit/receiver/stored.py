@@ -13,6 +13,7 @@ import xxhash
 from modelexpress.errors import RefitError
 from modelexpress.model.memory import host_buffer
 from modelexpress.refit import delta, packing
+from modelexpress.refit.receiver.blocks import Blocks
 from modelexpress.refit.receiver.receiver import Receiver
 from modelexpress.refit.run.bucket import rank_key
 from modelexpress.refit.run.catalog import Catalog
@@ -49,10 +50,11 @@ class StoredReceiver(Receiver):
         )
         slices = [catalog.slices[rank][number] for rank, number in needed]
         sizes = [packing.bundle_bytes([owned], [(0, owned.box)]) for owned in slices]
-        self._nbytes = sum(sizes)
+        self._nbytes, views = sum(sizes), []
         for (rank, number), owned, block in zip(needed, slices, host_buffer(sum(sizes)).split(sizes), strict=True):
             self._bytes[rank][number] = block
-            self._blocks[owned.name].append((owned.box, next(packing.views(block, [owned], [(0, owned.box)]))))
+            views.append((owned.name, owned.box, next(packing.views(block, [owned], [(0, owned.box)]))))
+        self._blocks = Blocks(views)
 
     def _fetch(self, version: Version) -> tuple[Counter[str], int]:
         ranks = cast(StoredVersion, version).ranks

@@ -24,6 +24,7 @@ class Agents:
         self._unused: Agent | None = None
         self._kept: dict[PieceStore, Agent | None] = {}  # Each with the agent of its last pull.
         self._lenders: weakref.WeakKeyDictionary[PieceStore, PieceStore] = weakref.WeakKeyDictionary()
+        self._outer: weakref.WeakKeyDictionary[PieceStore, PieceStore] = weakref.WeakKeyDictionary()
         if self.are_of_use_for(device):
             with contextlib.suppress(TransportError):
                 self._unused = Agent(settings, device, serving=False)
@@ -46,6 +47,10 @@ class Agents:
     def lend(self, kept: PieceStore, borrower: PieceStore) -> None:
         """A short-lived store is pulled with the kept one's agent, since an agent is slow to start."""
         self._lenders[borrower] = kept
+
+    def place(self, store: PieceStore, *, inside: PieceStore) -> None:
+        """The store lies in a kept one's memory, and uses that one's registration."""
+        self._lenders[store] = self._outer[store] = inside
 
     def is_kept(self, store: PieceStore) -> bool:
         return self._lenders.get(store, store) in self._kept
@@ -73,6 +78,7 @@ class Agents:
     def serve(self, store: PieceStore) -> bytes:
         """Registers the store, and returns what a reader needs to reach it."""
         with self._lock:
+            store = self._outer.get(store, store)
             if (device := self._device_for(store)) not in self._serving:
                 self._serving[device] = Agent(self.settings, device, serving=True)
             if store not in self._serving[device].stores:
@@ -90,6 +96,7 @@ class Agents:
     def for_pull(self, store: PieceStore) -> Agent:
         """Returns an agent with the store registered. The caller closes it, unless `take_back` keeps it."""
         with self._lock:
+            store = self._outer.get(store, store)
             owner, device = self._lenders.get(store, store), self._device_for(store)
             if agent := self._kept.get(owner):
                 self._kept[owner] = None

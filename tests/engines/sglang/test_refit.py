@@ -131,17 +131,18 @@ def test_a_version_that_sglang_would_take_only_in_part_is_refused(checkpoint, tr
 
     trainer.publish(3, weights | {"lm_head.weight": embedding.clone()})
     assert replica.run(refit, "3") == [""] and replica.tensors() != before
-    replica.run(store_a_buffer_as_gemma_4_does)
-    assert "does not fill model.layer_scalar" in replica.run(refit, "3")[0]
+    replica.run(store_buffers_as_gemma_4_does)
+    assert "does not fill model.layer_scalar, model.token_ordering" in replica.run(refit, "3")[0]
 
 
-def store_a_buffer_as_gemma_4_does(rank):
+def store_buffers_as_gemma_4_does(rank):
     kind = type(rank.runner.model.model)
     build = kind.__init__
 
     def with_buffer(self, *args, **kwargs):
         build(self, *args, **kwargs)
         self.register_buffer("layer_scalar", torch.ones(1))
+        self.register_buffer("token_ordering", torch.zeros(8, dtype=torch.long))
 
     kind.__init__ = with_buffer
 

@@ -14,6 +14,7 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.workers.config import CheckpointEngineConfig, RolloutConfig
 
 from modelexpress.frameworks import verl_refit
+from modelexpress.transport.nixl.agent import Agent
 from tests.refit.parties import moe
 from tests.support.processes import ROOT
 
@@ -26,15 +27,18 @@ def equal(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time(registry, stack):
-    engines = [base.CheckpointEngineRegistry.new("modelexpress", bucket_size=BUCKET, is_master=not n) for n in range(4)]
+def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time_and_registers_once(registry, stack, monkeypatch):
+    options = {"bucket_size": BUCKET, "transport": "nixl"}
+    engines = [base.CheckpointEngineRegistry.new("modelexpress", is_master=not n, **options) for n in range(4)]
+    register, registered, counts = Agent.register, [], []
+    monkeypatch.setattr(Agent, "register", lambda agent, store: registered.append(store) or register(agent, store))
     for engine in engines:
         stack.callback(engine.close)
 
     async def receive(engine):
         received, held = {}, 0
         async for name, tensor in engine.receive_weights(global_steps=0):
-            received[name], held = tensor, max(held, sum(receiver._nbytes for receiver in engine._receivers))
+            received[name], held = tensor, max(held, sum(receiver.nbytes for receiver in engine._receivers))
         return received, held
 
     async def update(weights):
@@ -42,12 +46,14 @@ def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time(registry, stack):
             await engine.send_weights(iter(weights.items()), global_steps=0)
         return await asyncio.gather(*map(receive, engines[2:]))
 
-    for seed in (1, 2):
+    for seed in (1, 2, 3):
         sides = verl_refit.CheckpointEngine.build_topology(2, 2, [engine.prepare() for engine in engines])
         for number, engine in enumerate(engines):
             engine.init_process_group(**{name: values[number % 2] for name, values in sides[number // 2].items()})
         for received, held in asyncio.run(update(weights := moe(seed, hidden=128, layers=4))):
             assert equal(received, weights) and held <= 2 * BUCKET
+        counts.append(len(registered))
+    assert 0 < counts[0] == counts[-1]
 
 
 class Actor(Worker):

@@ -21,13 +21,22 @@ from torch import nn
 
 from modelexpress.engines.patching import replaced
 from modelexpress.engines.process import process
-from modelexpress.engines.refit.plan import CONSTANT_BUFFER, LOADER_ERRORS, MetaWrites, Plan, layer_of, require_filled
+from modelexpress.engines.refit.plan import (
+    CONSTANT_BUFFER,
+    LOADER_ERRORS,
+    MetaWrites,
+    Plan,
+    layer_of,
+    persistent_buffers,
+    require_filled,
+)
 from modelexpress.errors import RefitError
+from modelexpress.refit.receiver.deferred import rows_at_hand
 from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
 
-# SGLang's Gemma 2 and Voxtral each compute one more.
-_CONSTANT_BUFFER = re.compile(f"{CONSTANT_BUFFER.pattern}|normalizer|mel_filters")
+# SGLang's Gemma 2 and Voxtral each compute one more, and its Humming kernels keep scratch memory in one.
+_CONSTANT_BUFFER = re.compile(f"{CONSTANT_BUFFER.pattern}|normalizer|mel_filters|locks")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
@@ -54,7 +63,10 @@ def plan(runner: Any, version: Version, optional: str, borrowed: Collection[str]
 
 
 def split_experts(tensors: Tensors) -> Tensors:
-    """Transformers stacks a layer's experts in two tensors. These are views of them, under the checkpoint's names."""
+    """Transformers stacks a layer's experts in two tensors. These are views of them, under the checkpoint's names.
+
+    An install gets only this rank's experts, since the others would lengthen its pause.
+    """
     split = []
     for name, tensor in tensors:
         if not (found := _STACKED.fullmatch(name)) or tensor.ndim != 3:
@@ -62,7 +74,7 @@ def split_experts(tensors: Tensors) -> Tensors:
             continue
         matrices = ["gate_proj", "up_proj"] if found[2] == "gate_up_proj" else ["down_proj"]
         for matrix, stack in zip(matrices, tensor.chunk(len(matrices), dim=1), strict=True):
-            split += [(f"{found[1]}.{number}.{matrix}.weight", one) for number, one in enumerate(stack.unbind())]
+            split += [(f"{found[1]}.{number}.{matrix}.weight", stack[number]) for number in rows_at_hand(tensor)]
     return split
 
 
@@ -89,10 +101,8 @@ def _read_tied_head(twin: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Non
 
 
 def _stored_buffers(twin: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, buffer in twin.named_buffers():
-        own_name = name.rpartition(".")[2]
-        is_persistent = own_name not in layer_of(twin, name)._non_persistent_buffers_set
-        if is_persistent and buffer.is_meta and buffer.is_floating_point() and not _CONSTANT_BUFFER.fullmatch(own_name):
+    for name, _, own_name, buffer in persistent_buffers(twin):
+        if buffer.is_meta and not _CONSTANT_BUFFER.fullmatch(own_name):
             yield name, buffer
 
 

@@ -14,7 +14,14 @@ from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
 from modelexpress.engines.process import process
-from modelexpress.engines.refit.plan import CONSTANT_BUFFER, MetaWrites, Plan, layer_of, require_filled
+from modelexpress.engines.refit.plan import (
+    CONSTANT_BUFFER,
+    MetaWrites,
+    Plan,
+    layer_of,
+    persistent_buffers,
+    require_filled,
+)
 from modelexpress.engines.vllm import private
 from modelexpress.refit.receiver.receiver import Tensors
 from modelexpress.refit.run.run import Version
@@ -39,7 +46,7 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         kept = [name for name in unfilled if not writes.by_row(twins[name])]
         # A layer that gets anything is built anew, and cannot keep one of its parameters.
         lost = {name for name in kept if any(map(writes.by_row, layer_of(model, name).parameters(recurse=False)))}
-        idle = [name for name, twin in _persistent_buffers(model) if not writes.by_row(twin)]
+        idle = [name for name, twin in _loadable_buffers(model) if not writes.by_row(twin)]
         stale = [name for name in idle if not CONSTANT_BUFFER.fullmatch(name.rpartition(".")[2])]
         require_filled(version, [*unfilled, *stale], optional, lost)
         tensors_of_layers = [*twins.values(), *model.buffers()]
@@ -50,12 +57,11 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
     return Plan(kept + stale, tied, writes.some_are_direct, idle, padded)
 
 
-def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+def _loadable_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Attention layers derive their own, and no loader fills an expert map."""
-    for name, buffer in model.named_buffers():
-        layer, own_name = layer_of(model, name), name.rpartition(".")[2]
+    for name, layer, own_name, buffer in persistent_buffers(model):
         is_map = own_name in meta.SKIP_TENSORS and "expert" in own_name
-        if own_name not in layer._non_persistent_buffers_set and not is_map and not is_deferred_attention_layer(layer):
+        if not is_map and not is_deferred_attention_layer(layer):
             yield name, buffer
 
 
