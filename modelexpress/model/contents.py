@@ -74,8 +74,10 @@ class ModelContents:
         self.dropped_by_name: list[tuple[str, str]] = []  # Each owner's path and the name, so that the value can go.
         self.owners: dict[str, Any] = {}
         self.classes: dict[str, str] = {"": type(model).__name__ + _settings_text(model)}
-        self._names = re.compile(f"{_PROCESS_NAMES.pattern}|{scope.names}")
-        self._engine_names = re.compile(scope.names)
+        # A refit walks the model while the engine is paused, and every layer has the same few names.
+        self._is_process_name = functools.cache(re.compile(f"{_PROCESS_NAMES.pattern}|{scope.names}").fullmatch)
+        self._is_engine_name = functools.cache(re.compile(scope.names).fullmatch)
+        self._is_handle_name = functools.cache(_HANDLE_NAMES.fullmatch)
         self._packages = tuple(f"{package}." for package in _PROCESS_PACKAGES + scope.packages)
         self._is_foreign: dict[type, bool] = {}
         # Registered modules come first, so that a helper's reference to one cannot rename it.
@@ -88,14 +90,14 @@ class ModelContents:
                 self._visit(path, step, slot)
 
     def _visit(self, owner: str, step: str, slot: Slot) -> None:
-        path, value = join(owner, step), slot.value
+        value = slot.value
         checkpointed = slot.kind == "registered" and slot.key not in slot.container._non_persistent_buffers_set
         is_plain = type(value) in _PLAIN  # Most values are, and asking torch's classes about one is slow.
         may_be_dropped = type(value) is not float if is_plain else not isinstance(value, _NEVER_DROPPED)
         if may_be_dropped:
             # A name alone is only a guess, which must not drop what a state dict holds. An engine knows.
-            names = self._engine_names if checkpointed else self._names
-            if isinstance(slot.key, str) and names.fullmatch(slot.key):
+            is_dropped = self._is_engine_name if checkpointed else self._is_process_name
+            if isinstance(slot.key, str) and is_dropped(slot.key):
                 self.dropped_by_name.append((owner, slot.key))
                 return
             if not is_plain and not isinstance(value, torch.Tensor) and self._foreign(type(value)):
@@ -103,6 +105,7 @@ class ModelContents:
         if is_plain:
             self._note_value(owner, step, slot, value)
             return
+        path = join(owner, step)
         if isinstance(value, np.ndarray):
             value = _from_numpy(path, value)
         elif isinstance(value, _BUFFERS):
@@ -132,7 +135,7 @@ class ModelContents:
             self._queue.append((path, value))
 
     def _note_value(self, owner: str, step: str, slot: Slot, value: Any) -> None:
-        is_handle = not isinstance(value, float) and _HANDLE_NAMES.fullmatch(str(slot.key))
+        is_handle = not isinstance(value, float) and self._is_handle_name(str(slot.key))
         if slot.kind != "registered" and not is_handle and "*" not in step:
             self.values[owner, step] = slot
         elif isinstance(value, float):  # It has no place of its own, so all such are compared together.
@@ -206,7 +209,8 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Slot]]:
             found[name] = member.__get__(owner)
     if isinstance(owner, nn.Module):
         for table in _MODULE_TABLES:
-            yield from ((f".{k}", Slot(owner, "registered", k, v)) for k, v in found.pop(table).items())
+            for name, value in found.pop(table).items():
+                yield f".{name}", Slot(owner, "registered", name, value)
         for name in (*_torch_settings(type(owner)), "_is_full_backward_hook"):
             found.pop(name, None)
         for name in [name for name in found if "_hooks" in name and isinstance(found[name], dict)]:

@@ -34,8 +34,8 @@ class Scalars:
         self._contents = contents
         self._before = baseline.values if baseline else {}
         for place, slot in contents.values.items():
-            value = slot.value
-            if repr(self._before.get(place, _ABSENT)) == repr(value) or (type(value) is int and is_address(value)):
+            value, before = slot.value, self._before.get(place, _ABSENT)
+            if before is value or repr(before) == repr(value) or (type(value) is int and is_address(value)):
                 continue
             # The integers and flags of an object that post-processing made are a kernel's set-up. Copying
             # them could leave it at odds with buffers that it has already sized.
