@@ -127,6 +127,9 @@ def test_a_version_that_sglang_would_take_only_in_part_is_refused(checkpoint, tr
     assert "lm_head.weight and model.embed_tokens.weight differ" in replica.run(refit, "1")[0]
     trainer.publish(2, {f"actor.{name}": tensor for name, tensor in weights.items()})
     assert "Every name begins with 'actor.'" in replica.run(refit, "2")[0]
+    weights_with_only_the_head = {name.replace("model.embed_tokens", "lm_head"): t for name, t in weights.items()}
+    trainer.publish("head", weights_with_only_the_head)
+    assert "does not fill model.embed_tokens.weight" in replica.run(refit, "head")[0]
     assert replica.tensors() == before
 
     trainer.publish(3, weights | {"lm_head.weight": embedding.clone()})

@@ -83,11 +83,12 @@ def _plan_as_given(runner: Any, version: Version, optional: str, borrowed: Colle
     _require_reloadable(runner.model, twin)
     with set_default_torch_dtype(runner.model_config.dtype), _on_this_thread(), torch.no_grad(), writes:
         twin.load_weights(iter(tensors))  # type: ignore[operator]
-        _read_tied_head(twin, dict(tensors))
     named = [(name, parameter) for name, parameter in twin.named_parameters() if name not in borrowed]
     unfilled = [name for name, parameter in named if not _is_filled(layer_of(twin, name), parameter, writes)]
     unfilled += [name for name, buffer in _stored_buffers(twin) if not writes.by_row(buffer)]
     require_filled(version, unfilled, optional)
+    with torch.no_grad(), writes:  # This comes last, since an install does not make these writes.
+        _read_tied_head(twin, dict(tensors))
     tied = [sorted(writes.origins(parameter)) for name, parameter in named if name.endswith("embed_tokens.weight")]
     return Plan(unfilled, [group for group in tied if len(group) > 1])
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,7 +41,8 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         for name, twin in twins.items():
             if _is_filled(layer_of(model, name), twin, writes):
                 sources[live.get(name, name)].add(writes.origins(twin))
-        unfilled = [name for name in twins if live.get(name, name) not in sources and name not in borrowed]
+        filled = sources.keys() - _filled_only_as_a_head(model, live, writes)
+        unfilled = [name for name in twins if live.get(name, name) not in filled and name not in borrowed]
         unfilled = [name for name in unfilled if not is_deferred_attention_layer(layer_of(model, name))]
         kept = [name for name in unfilled if not writes.by_row(twins[name])]
         # A layer that gets anything is built anew, and cannot keep one of its parameters.
@@ -55,6 +56,15 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
     lent = {live[name] for name in borrowed}
     tied = [sorted(frozenset().union(*group)) for key, group in sources.items() if len(group) > 1 and key not in lent]
     return Plan(kept + stale, tied, writes.some_are_direct, idle, padded)
+
+
+def _filled_only_as_a_head(model: nn.Module, live: Mapping[str, int], writes: MetaWrites) -> set[int]:
+    """vLLM skips a head that is tied to the embedding, except in a layerwise reload, so the head does not count."""
+    heads = {name for name in live if name.endswith("lm_head.weight")}
+    embeddings = {live[name] for name in live if name.endswith("embed_tokens.weight")}
+    tied = embeddings & {live[name] for name in heads}
+    others = [name for name in live.keys() - heads if live[name] in tied]
+    return tied - {live[name] for name in others if writes.by_row(model.get_parameter(name))}
 
 
 def _loadable_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -114,6 +114,14 @@ def test_a_buffer_is_filled_or_refused_or_keeps_its_values(checkpoint, trainers,
     assert replica.run(buffers) == [[[3], [0, 1, 2]]]
 
 
+def test_a_tied_head_does_not_stand_in_for_the_embedding(checkpoint, trainers, start):
+    replica, (trainer,) = start(checkpoint("tied"), Loading, flags=FLAGS), trainers(1)
+    replica.run(add_back_end)
+    weights = load_file(checkpoint("tied", 2) / "model.safetensors")
+    trainer.publish(1, {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in weights.items()})
+    assert "does not fill model.embed_tokens.weight" in replica.run(failure_of_prefetch, 1)[0]
+
+
 def turn_on(rank, section, name, value):
     """A CPU config refuses some of these."""
     setattr(operator.attrgetter(section)(rank.config), name, value)
