@@ -17,6 +17,8 @@ ROTARY_CACHE = PrivateName("vllm.model_executor.layers.rotary_embedding", "_ROPE
 FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head")
 # vLLM limits the time of a start only if it has several API servers.
 API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
+# The two model runners lend a draft different tensors. Later releases have only the second.
+USES_V2_RUNNER = PrivateName("vllm.config.vllm", "use_v2_model_runner", until=(0, 34))
 # Offloading has no hook. A rebuild resets what the offloader has counted, and a pull fills the memory that it holds.
 GET_OFFLOADER = PrivateName(_OFFLOADER, "get_offloader")
 OFFLOADED_LAYERS = PrivateName(f"{_OFFLOADER}.prefetch", "module_offloaders")

@@ -181,8 +181,7 @@ class VllmAdapter(Ranks):
         facts = {**library_facts(self._device), **self._storage.other_checkpoints(self._built)}
         if is_draft(self._config, self._model_config):
             # The runner decides which of the main model's tensors take the place of the draft's own.
-            # From 0.34 there is only V2, and no such field. The identity keeps releases apart.
-            facts["the model runner"] = "V2" if getattr(self._config, "use_v2_model_runner", True) else "V1"
+            facts["the model runner"] = "V2" if getattr(self._config, private.USES_V2_RUNNER.name, True) else "V1"
         return facts
 
     def describe_loaded(self, weights: Weights) -> Description | None:
