@@ -22,3 +22,16 @@ NOT_WEIGHTS = (
 )
 # Its settings may be changed only before they are resolved, and it asks for that several times.
 IS_RESOLVED = PrivateName("sglang.srt.server_args", "_resolution_finished")
+# A refit plans under the settings that its install will have.
+OWN_SETTINGS = PrivateName("sglang.srt.model_executor.model_runner", "weight_update_scope", since=(1, 0))
+# Layers keep these copies of their weights through an update, so a refit fills them again or is refused.
+_MODELS, _HYPER_CONNECTION = "sglang.srt.models", "sglang.srt.layers.hyperconnection"
+ROUTER_SCALE_IS_FUSED = PrivateName(f"{_MODELS}.gemma4_causal", "_scale_fused")
+Q_NORM_IN_FLOAT32 = PrivateName(f"{_MODELS}.hunyuan_v3", "_hpc_q_norm_w_fp32")
+K_NORM_IN_FLOAT32 = PrivateName(f"{_MODELS}.hunyuan_v3", "_hpc_k_norm_w_fp32")
+NORMS_IN_BFLOAT16 = PrivateName(f"{_MODELS}.inkling_common.attn", "_qk_gamma_bf16")
+CONVOLUTION_AS_A_MATRIX = PrivateName(f"{_MODELS}.glm4v", "_downsample_linear_weight", since=(1, 0))
+SCALED_POSITIONS = PrivateName(f"{_MODELS}.kimi_vl_moonvit", "_interpolated_pos_emb_cache")
+SPLIT_ROUTER = PrivateName(f"{_MODELS}.muse_spark", "_split2_hi")
+PADDED_MIXER = PrivateName(_HYPER_CONNECTION, "_mix_up_weight_padded")
+PACKED_MIXER = PrivateName(_HYPER_CONNECTION, "_fused_hc_weights", since=(1, 0))

@@ -58,3 +58,7 @@ FINISH_LAYER = PrivateName(_LAYERWISE, "_layerwise_process")
 RESTORE_LAYER = PrivateName(_LAYERWISE, "_place_kernel_tensors")
 # On a CPU, vLLM packs the experts only at the first load.
 SET_UP_EXPERTS = PrivateName("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", "_setup_kernel")
+# Layers keep these copies of their weights through a reload, so a refit fills them again.
+COMBINED_GATES = PrivateName("vllm.model_executor.layers.fused_moe.runner.moe_runner", "_combined_gate_weight")
+INDEXER_IN_FLOAT32 = PrivateName("vllm.models.glm5next.common.attention", "_wp_fp32", until=(0, 32))
+MAMBA_D_IN_BFLOAT16 = PrivateName("vllm.model_executor.layers.mamba.mamba_mixer2", "D_bf16_cache", since=(0, 35))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -30,6 +29,7 @@ from modelexpress.engines.refit.plan import (
     persistent_buffers,
     require_filled,
 )
+from modelexpress.engines.sglang import private
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.deferred import rows_at_hand
 from modelexpress.refit.receiver.receiver import Tensors
@@ -52,7 +52,12 @@ def empty_twin(runner: Any) -> nn.Module:
 
 def plan(runner: Any, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
     process.require_awake()
-    attempt = functools.partial(_plan_as_given, runner, version, optional, borrowed)
+
+    def attempt(tensors: Tensors) -> Plan:
+        # From 1.0, a draft is built and loaded under settings of its own.
+        with getattr(runner, private.OWN_SETTINGS.name, contextlib.nullcontext)():
+            return _plan_as_given(runner, version, optional, borrowed, tensors)
+
     try:
         return attempt(tensors)
     except (RefitError, *LOADER_ERRORS):

@@ -12,22 +12,22 @@ from sglang.srt.managers.io_struct import (
     PauseGenerationReqInput,
     UpdateWeightsFromIPCReqOutput,
 )
-from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from modelexpress.engines.boundary import attempt
 from modelexpress.engines.patching import install
 from modelexpress.engines.process import process
+from modelexpress.engines.refit.copies import require_refillable
 from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_main_model, plan_models
 from modelexpress.engines.refit.session import Session
 from modelexpress.engines.sglang.hooks import UPDATER_HOOKS
 from modelexpress.engines.sglang.identity import worker_rank
-from modelexpress.engines.sglang.refit import planning
+from modelexpress.engines.sglang.refit import planning, reload
 from modelexpress.engines.sglang.refit.driver import CALL_PREFIX, VERSION_KEY
 from modelexpress.engines.voters import Voters
 from modelexpress.errors import ModelExpressError, RefitError
 from modelexpress.refit import names
-from modelexpress.refit.receiver.receiver import Receiver, Tensors
+from modelexpress.refit.receiver.receiver import Receiver
 from modelexpress.refit.run.run import Version
 from modelexpress.settings import Settings
 
@@ -112,8 +112,7 @@ class _Rank:
     def update(self, version: str) -> str:
         """Returns why it failed, if it did."""
         try:
-            # No KV entry of the old weights may outlive them, so this comes before anything changes.
-            self._session.agreement(is_serving=False).on(self._flush_cache)
+            self._session.agreement(is_serving=False).on(self._prepare)
             self._session.update(version)
         except ModelExpressError as error:
             log.error("%s", error)
@@ -123,7 +122,9 @@ class _Rank:
         self._updater.record_weight_version_after_update(version)
         return ""
 
-    def _flush_cache(self) -> None:
+    def _prepare(self) -> None:
+        require_refillable(self._main.model, reload.COPIES)  # For each update, since any request may make a copy.
+        # No KV entry of the old weights may outlive them, so this comes before anything changes.
         if not self._updater.flush_cache(empty_cache=False):
             raise RefitError("requests are still running. Pause in the mode retract or abort, or not at all.")
 
@@ -156,8 +157,8 @@ class _Rank:
         with receiver.tensors() as tensors:
             # The drafts come first, so that the layers which they borrow end with the main model's values.
             for number, draft_plan in plan.drafts.items():
-                _reload(self._drafts[number], for_draft(tensors), draft_plan)
-            _reload(self._main, for_main_model(tensors), plan)
+                reload.install(self._drafts[number], for_draft(tensors), draft_plan)
+            reload.install(self._main, for_main_model(tensors), plan)
         self._synchronize()
 
     def _synchronize(self) -> None:
@@ -170,12 +171,3 @@ class _Rank:
             raise RefitError(f"{fault}, so this replica holds a mixture of weights and cannot serve")
 
         vars(self._main).update(forward=refuse) if fault else vars(self._main).pop("forward", None)
-
-
-def _reload(runner: Any, tensors: Tensors, plan: Plan) -> None:
-    steps, tensors = runner.weight_updater, planning.split_experts(tensors) if plan.splits_experts else tensors
-    with set_default_torch_dtype(runner.model_config.dtype), torch.no_grad():
-        steps.begin_weight_update()
-        is_loaded, message = steps.load_weights_from_distributed(tensors)
-        if failure := steps.end_weight_update(run_post_load=False) if is_loaded else message:
-            raise RefitError(failure)

@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader.reload.utils import get_layer_tensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from modelexpress.engines.patching import replaced
+from modelexpress.engines.refit.copies import Copies, refill_copies
 from modelexpress.engines.refit.plan import Plan
 from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.identity.fields import MOVES_EXPERTS
@@ -27,6 +28,13 @@ from modelexpress.refit.receiver.receiver import Tensors
 
 _HAS_MODES = hasattr(reload, "start_reload")  # From 0.34.
 _PLAIN = str | int | None
+COPIES: Copies = {
+    private.COMBINED_GATES: lambda layer, copy: copy.copy_(
+        torch.cat([layer.gate.weight, layer.shared_expert_gate.weight])
+    ),
+    private.INDEXER_IN_FLOAT32: lambda layer, copy: copy.copy_(layer.wk_weights_proj.weight[layer.head_dim :].t()),
+    private.MAMBA_D_IN_BFLOAT16: lambda layer, copy: copy.copy_(layer.D),
+}
 
 
 def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> None:
@@ -70,6 +78,7 @@ def install(model: Any, model_config: Any, device: torch.device, tensors: Tensor
         except BaseException:
             _abandon(model)
             raise
+    refill_copies(model, COPIES)
 
 
 @contextlib.contextmanager

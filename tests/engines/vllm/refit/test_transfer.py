@@ -122,6 +122,35 @@ def test_a_tied_head_does_not_stand_in_for_the_embedding(checkpoint, trainers, s
     assert "does not fill model.embed_tokens.weight" in replica.run(failure_of_prefetch, 1)[0]
 
 
+def keep_copies(rank):
+    """One layer plays three: each copy is of weights that the refit changes, in the form that vLLM gives it."""
+    layer = rank.model.model.layers[0]
+    first, second = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+    gate, shared = (types.SimpleNamespace(weight=weight.data[None]) for weight in (first, second))
+    vars(layer).update(gate=gate, shared_expert_gate=shared, D=first.data, head_dim=1)
+    layer.wk_weights_proj = types.SimpleNamespace(weight=second.data.view(2, -1))
+    with torch.inference_mode():
+        layer._combined_gate_weight = torch.cat([gate.weight, shared.weight])
+        layer.D_bf16_cache, layer._wp_fp32 = first.clone(), second.view(2, -1)[1:].t().float()
+    rank.copies = layer._combined_gate_weight, layer.D_bf16_cache, layer._wp_fp32
+
+
+def values_of_copies(rank):
+    return [copy.flatten().unique().tolist() for copy in rank.copies]
+
+
+def test_copies_that_layers_keep_of_their_weights_are_filled_again(checkpoint, trainers, start):
+    replica, (trainer,) = start(checkpoint("dense"), Loading, flags=FLAGS, load_format="auto"), trainers(1)
+    replica.run(keep_copies)
+    replica.run(add_back_end)
+    weights = load_file(checkpoint("dense") / "model.safetensors")
+    weights["model.layers.0.input_layernorm.weight"].fill_(2)
+    weights["model.layers.0.post_attention_layernorm.weight"].fill_(3)
+    trainer.publish(1, weights)
+    refit(replica, 1)
+    assert replica.run(values_of_copies) == [[[2, 3], [2], [3]]]
+
+
 def turn_on(rank, section, name, value):
     """A CPU config refuses some of these."""
     setattr(operator.attrgetter(section)(rank.config), name, value)
