@@ -31,7 +31,7 @@ class Driver:
 class Watched:
     """A subclass gives `url`, `pid`, `rank_title`, `version()`, `is_paused()`, `answers()` and `close()`."""
 
-    held_up = ()
+    held_up = None
 
     def state(self):
         """The version that it names, and its answers. None if it refuses to serve."""
@@ -40,8 +40,8 @@ class Watched:
                 if self.is_paused():
                     return None
                 version, job = self.version(), DaemonExecutor().submit(self.answers)
-                if wait([job], 10).not_done:
-                    self.held_up = [job]
+                if wait([job], 20).not_done:
+                    self.held_up = job
                     return None
                 if version == self.version():
                     return version, job.result()
@@ -70,6 +70,7 @@ def sweep(victims, serve, update, folders, start_registry, spawn, monkeypatch):
     assert all(a == b != c != d != a for a, b, c, d in zip(first, *expected, strict=True))
 
     for version, victim in enumerate(generator.sample(list(victims.elements()), victims.total()), 3):
+        has_succeeded = False
         begin_update(version)
         time.sleep(generator.random() * seconds * 1.2)
         if victim == "trainer":
@@ -81,13 +82,15 @@ def sweep(victims, serve, update, folders, start_registry, spawn, monkeypatch):
             else:
                 servers[1].kill_a_rank(generator)
             with contextlib.suppress(RemoteError):
-                driver.finish(120)
+                has_succeeded = bool(driver.finish(120))
         for number, state in enumerate(server.state() for server in servers):
             if state:
                 named = 0 if state[0] == "default" else int(state[0])
                 assert state[1] == expected[named % 3][number], (version, victim, number, state[0])
             role = "a neighbour's rank" if (victim, number) == ("rank", 0) else victim
-            outcomes[role, "refuses" if not state else "new" if state[0] == str(version) else "old"] += 1
+            outcome = "refuses" if not state else "new" if state[0] == str(version) else "old"
+            assert outcome == "new" or not has_succeeded or role == "rank", (version, victim, number, outcome)
+            outcomes[role, outcome] += 1
         if victim == "trainer":
             driver = spawn(Driver, update)
         if victim == "rank":
@@ -96,7 +99,9 @@ def sweep(victims, serve, update, folders, start_registry, spawn, monkeypatch):
         if victim != "registry":
             begin_update(version).finish()
             for server, answers in zip(servers, expected[version % 3], strict=True):
-                wait(server.held_up, 60)  # Logprobs vary with a request's batch.
+                # A request that a paused server has held runs on the repaired weights. The first may have got by.
+                held_up, server.held_up = server.held_up, None
+                assert not held_up or held_up.result(60)[-1] == answers[-1]
                 assert server.state() == (str(version), answers)
             seconds = begin_update(version).finish()  # The host's speed drifts, and a repair takes longer than most.
     print(sorted(outcomes.items()))

@@ -21,7 +21,7 @@ def require_refillable(model: nn.Module, copies: Copies) -> None:
     for path, _, name, _ in _made(model, {name: None for name, refill in copies.items() if not refill}):
         raise RefitError(
             f"{path} serves from a copy of its weights, {name.name}, which the engine never makes again. "
-            "Start a new replica for each version, or choose another kernel for that layer."
+            "Turn off the kernel that needs it, or start a new replica from a checkpoint of each version."
         )
 
 

@@ -35,3 +35,4 @@ SCALED_POSITIONS = PrivateName(f"{_MODELS}.kimi_vl_moonvit", "_interpolated_pos_
 SPLIT_ROUTER = PrivateName(f"{_MODELS}.muse_spark", "_split2_hi")
 PADDED_MIXER = PrivateName(_HYPER_CONNECTION, "_mix_up_weight_padded")
 PACKED_MIXER = PrivateName(_HYPER_CONNECTION, "_fused_hc_weights", since=(1, 0))
+MIXER_FOR_AITER = PrivateName(_HYPER_CONNECTION, "_mix_flydsl_weights", since=(1, 0))

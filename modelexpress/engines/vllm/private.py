@@ -18,7 +18,7 @@ FIND_UNTIED_HEAD = PrivateName(f"{_LOADERS}.weight_tying", "_get_untied_lm_head"
 # vLLM limits the time of a start only if it has several API servers.
 API_SERVERS = PrivateName("vllm.config.parallel", "_api_process_count")
 # The two model runners lend a draft different tensors. Later releases have only the second.
-USES_V2_RUNNER = PrivateName("vllm.config.vllm", "use_v2_model_runner", until=(0, 34))
+USES_V2_RUNNER = PrivateName("vllm.config.vllm", "use_v2_model_runner", until=(0, 33))
 # Offloading has no hook. A rebuild resets what the offloader has counted, and a pull fills the memory that it holds.
 GET_OFFLOADER = PrivateName(_OFFLOADER, "get_offloader")
 OFFLOADED_LAYERS = PrivateName(f"{_OFFLOADER}.prefetch", "module_offloaders")
@@ -60,5 +60,6 @@ RESTORE_LAYER = PrivateName(_LAYERWISE, "_place_kernel_tensors")
 SET_UP_EXPERTS = PrivateName("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", "_setup_kernel")
 # Layers keep these copies of their weights through a reload, so a refit fills them again.
 COMBINED_GATES = PrivateName("vllm.model_executor.layers.fused_moe.runner.moe_runner", "_combined_gate_weight")
-INDEXER_IN_FLOAT32 = PrivateName("vllm.models.glm5next.common.attention", "_wp_fp32", until=(0, 32))
+INDEXER_IN_FLOAT32 = PrivateName("vllm.models.glm5next.common.attention", "_wp_fp32", until=(0, 34))
+MERGED_CONVOLUTIONS = PrivateName("vllm.models.glm5next.common.kda", "_merged_conv_weight", until=(0, 33))
 MAMBA_D_IN_BFLOAT16 = PrivateName("vllm.model_executor.layers.mamba.mamba_mixer2", "D_bf16_cache", since=(0, 35))

@@ -47,3 +47,4 @@ def test_it_serves_one_whole_version_and_names_it_or_refuses(checkpoint, start_r
 
     outcomes = sweep(VICTIMS, start, update, folders, start_registry, spawn, monkeypatch)
     assert outcomes.keys() >= {("trainer", "old"), ("trainer", "new"), ("rank", "refuses")}
+    assert not outcomes["trainer", "refuses"]  # It finishes an install by itself.

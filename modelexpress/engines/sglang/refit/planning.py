@@ -93,17 +93,19 @@ def _plan_as_given(runner: Any, version: Version, optional: str, borrowed: Colle
     unfilled += [name for name, buffer in _stored_buffers(twin) if not writes.by_row(buffer)]
     require_filled(version, unfilled, optional)
     with torch.no_grad(), writes:  # This comes last, since an install does not make these writes.
-        _read_tied_head(twin, dict(tensors))
-    tied = [sorted(writes.origins(parameter)) for name, parameter in named if name.endswith("embed_tokens.weight")]
-    return Plan(unfilled, [group for group in tied if len(group) > 1])
+        heads = _read_tied_heads(twin, dict(tensors))
+    embeddings = [each for name, each in named if name.endswith("embed_tokens.weight") or id(each) in heads]
+    return Plan(unfilled, [group for each in embeddings if len(group := sorted(writes.origins(each))) > 1])
 
 
-def _read_tied_head(twin: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+def _read_tied_heads(twin: nn.Module, tensors: Mapping[str, torch.Tensor]) -> set[int]:
     """Loaders skip a head that is tied to the embedding. It must be pulled all the same, to see that it is equal."""
-    first_names = dict(twin.named_parameters())
+    first_names, heads = dict(twin.named_parameters()), set()
     for name, parameter in twin.named_parameters(remove_duplicate=False):
         if name.endswith("lm_head.weight") and name in tensors and name not in first_names:
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensors[name])
+            heads.add(id(parameter))
+    return heads
 
 
 def _stored_buffers(twin: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -16,6 +16,13 @@ from modelexpress.engines.sglang.refit.planning import split_experts
 from modelexpress.errors import RefitError
 from modelexpress.refit.receiver.receiver import Tensors
 
+
+def _pad_mixer(layer: Any, copy: torch.Tensor) -> None:
+    from sglang.kernels.ops.gemm.hc_mix_splitk import permute_pad_up_weight  # It needs a GPU's libraries.
+
+    copy.copy_(permute_pad_up_weight(layer.input_mix_weight_up.weight, layer.hc_count))
+
+
 COPIES: Copies = {
     private.ROUTER_SCALE_IS_FUSED: lambda layer, is_fused: is_fused and layer.fuse_scale(),
     private.Q_NORM_IN_FLOAT32: lambda layer, copy: copy.copy_(layer.q_norm.weight),
@@ -26,9 +33,10 @@ COPIES: Copies = {
     ),
     private.CONVOLUTION_AS_A_MATRIX: lambda layer, copy: copy.copy_(layer.downsample.weight.movedim(1, -1).flatten(1)),
     private.SCALED_POSITIONS: lambda layer, by_size: by_size.clear(),
+    private.PADDED_MIXER: _pad_mixer,
     private.SPLIT_ROUTER: None,
-    private.PADDED_MIXER: None,
     private.PACKED_MIXER: None,
+    private.MIXER_FOR_AITER: None,
 }
 
 

@@ -61,10 +61,10 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
 def _filled_only_as_a_head(model: nn.Module, live: Mapping[str, int], writes: MetaWrites) -> set[int]:
     """vLLM skips a head that is tied to the embedding, except in a layerwise reload, so the head does not count."""
     heads = {name for name in live if name.endswith("lm_head.weight")}
-    embeddings = {live[name] for name in live if name.endswith("embed_tokens.weight")}
-    tied = embeddings & {live[name] for name in heads}
-    others = [name for name in live.keys() - heads if live[name] in tied]
-    return tied - {live[name] for name in others if writes.by_row(model.get_parameter(name))}
+    keys = {live[name] for name in heads}
+    embeddings = [name for name in live.keys() - heads if live[name] in keys]
+    filled = {live[name] for name in embeddings if writes.by_row(model.get_parameter(name))}
+    return {live[name] for name in embeddings} - filled
 
 
 def _loadable_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

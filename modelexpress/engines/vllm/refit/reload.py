@@ -33,6 +33,9 @@ COPIES: Copies = {
         torch.cat([layer.gate.weight, layer.shared_expert_gate.weight])
     ),
     private.INDEXER_IN_FLOAT32: lambda layer, copy: copy.copy_(layer.wk_weights_proj.weight[layer.head_dim :].t()),
+    private.MERGED_CONVOLUTIONS: lambda layer, copy: copy.copy_(
+        torch.cat([each.weight.flatten(1) for each in (layer.q_conv1d, layer.k_conv1d, layer.v_conv1d)])
+    ),
     private.MAMBA_D_IN_BFLOAT16: lambda layer, copy: copy.copy_(layer.D),
 }
 

@@ -123,20 +123,22 @@ def test_a_tied_head_does_not_stand_in_for_the_embedding(checkpoint, trainers, s
 
 
 def keep_copies(rank):
-    """One layer plays three: each copy is of weights that the refit changes, in the form that vLLM gives it."""
+    """One layer plays four: each copy is of weights that the refit changes, in the form that vLLM gives it."""
     layer = rank.model.model.layers[0]
     first, second = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
     gate, shared = (types.SimpleNamespace(weight=weight.data[None]) for weight in (first, second))
     vars(layer).update(gate=gate, shared_expert_gate=shared, D=first.data, head_dim=1)
     layer.wk_weights_proj = types.SimpleNamespace(weight=second.data.view(2, -1))
+    layer.q_conv1d, layer.k_conv1d, layer.v_conv1d = gate, shared, gate
     with torch.inference_mode():
+        layer._merged_conv_weight = torch.cat([gate.weight, shared.weight, gate.weight])
         layer._combined_gate_weight = torch.cat([gate.weight, shared.weight])
         layer.D_bf16_cache, layer._wp_fp32 = first.clone(), second.view(2, -1)[1:].t().float()
-    rank.copies = layer._combined_gate_weight, layer.D_bf16_cache, layer._wp_fp32
+    rank.copies = layer._combined_gate_weight, layer.D_bf16_cache, layer._wp_fp32, layer._merged_conv_weight
 
 
 def values_of_copies(rank):
-    return [copy.flatten().unique().tolist() for copy in rank.copies]
+    return [copy.flatten().unique_consecutive().tolist() for copy in rank.copies]
 
 
 def test_copies_that_layers_keep_of_their_weights_are_filled_again(checkpoint, trainers, start):
@@ -148,7 +150,7 @@ def test_copies_that_layers_keep_of_their_weights_are_filled_again(checkpoint, t
     weights["model.layers.0.post_attention_layernorm.weight"].fill_(3)
     trainer.publish(1, weights)
     refit(replica, 1)
-    assert replica.run(values_of_copies) == [[[2, 3], [2], [3]]]
+    assert replica.run(values_of_copies) == [[[2, 3], [2], [3], [2, 3, 2]]]
 
 
 def turn_on(rank, section, name, value):
