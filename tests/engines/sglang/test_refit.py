@@ -20,17 +20,25 @@ pytestmark = [pytest.mark.sglang, pytest.mark.refit]
 update = functools.partial(mx.update_sglang, api_key="test")
 
 
+def always_absorb_mla():
+    """The CPU's attention cannot take MLA's other form. This one also uses the matrices that loading derives."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    handlers.AttentionBackendRegistry.register("torch_native", handlers._dispatch_mla_subtype)
+
+
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
         pytest.param("moe", ["--tp-size", 2], id="tp2"),
         pytest.param("moe", DP_ATTENTION, id="dp-attention"),
-        pytest.param("mla-yarn", [], id="mla", marks=pytest.mark.sweep),
+        pytest.param("mla-yarn", [], id="mla"),
         pytest.param("tied", [], id="tied", marks=pytest.mark.sweep),
     ],
 )
 def test_logprobs_equal_a_fresh_servers(kind, flags, checkpoint, trainers, serve):
     options = {"routed_dp_rank": 0} if flags == DP_ATTENTION else {}  # Rank 1 stays idle.
+    serve = functools.partial(serve, before=always_absorb_mla)
     fresh = serve(checkpoint(kind, 2), *flags)
     expected = fresh.answers(**options)
     fresh.kill()
