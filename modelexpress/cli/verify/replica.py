@@ -20,8 +20,12 @@ _STOP_SECONDS = 20
 
 class Replica(EngineApi):
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, api_key: str) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        # vLLM binds its port only after its imports. This socket keeps the kernel from giving it to another process
+        # meanwhile, and does not stop vLLM, since both allow reuse and ours never listens.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        port = self._reservation.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{port}", api_key)
         self.log = log
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
@@ -65,3 +69,4 @@ class Replica(EngineApi):
         with contextlib.suppress(ProcessLookupError):  # Any worker that outlived the server.
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self._reservation.close()

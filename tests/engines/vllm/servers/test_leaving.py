@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -47,6 +48,12 @@ def slow_source(serve):
         return server
 
     return slow_source
+
+
+def test_no_other_process_gets_the_port_of_a_server_that_is_starting(serve):
+    port = int(serve({}).url.rpartition(":")[2])
+    with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+        other.bind(("127.0.0.1", port))
 
 
 @pytest.mark.parametrize(
