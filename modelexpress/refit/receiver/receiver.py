@@ -7,7 +7,7 @@ import multiprocessing.util
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,22 @@ class Pulled:
     bytes_by_source: Counter[str]
     delta_bytes: int
     seconds: float
+
+
+def reported(publication: Publication, shard_bytes: int, pull: Callable[[], tuple[Counter[str], int]]) -> Pulled:
+    """Runs a pull, and gives it its metric, its log line and the version's name in its error."""
+    started = time.monotonic()
+    try:
+        by_source, delta_bytes = pull()
+    except RefitError as error:
+        raise RefitError(plain(f"cannot pull {publication}: {error}")) from None
+    pulled = Pulled(shard_bytes, by_source, delta_bytes, time.monotonic() - started)
+    metrics.REFIT_SECONDS["pull"].observe(pulled.seconds)
+    relayed = sum(size for source, size in by_source.items() if not source.startswith(("trainer rank", "the ")))
+    sizes = map(size_text, (shard_bytes, by_source.total(), delta_bytes, relayed))
+    line = 'pulled: run=%s version=%s shard="%s" received="%s" as_deltas="%s" relayed="%s" seconds=%.2f'
+    log.info(line, publication.run, publication.version, *sizes, pulled.seconds)
+    return pulled
 
 
 class Receiver:
@@ -80,22 +96,13 @@ class Receiver:
     def pull(self, version: Version) -> Pulled:
         if not self.is_planned(version):
             raise RefitError(f"{version.publication} has other tensors than those that were planned for")
-        started, self.held = time.monotonic(), None
+        self.held = None
         if version.catalog is not self._catalog:
             self._free()
             self._lay_out(version.catalog)
             self._catalog = version.catalog
-        try:
-            by_source, delta_bytes = self._fetch(version)
-        except RefitError as error:
-            raise RefitError(plain(f"cannot pull {version.publication}: {error}")) from None
+        pulled = reported(version.publication, self._nbytes, lambda: self._fetch(version))
         self.held = version.publication
-        pulled = Pulled(shard_bytes := self._nbytes, by_source, delta_bytes, time.monotonic() - started)
-        metrics.REFIT_SECONDS["pull"].observe(pulled.seconds)
-        relayed = sum(size for source, size in by_source.items() if not source.startswith(("trainer rank", "the ")))
-        sizes = map(size_text, (shard_bytes, by_source.total(), delta_bytes, relayed))
-        line = 'pulled: run=%s version=%s shard="%s" received="%s" as_deltas="%s" relayed="%s" seconds=%.2f'
-        log.info(line, self.run.name, version.publication.version, *sizes, pulled.seconds)
         return pulled
 
     @contextlib.contextmanager

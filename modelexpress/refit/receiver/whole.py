@@ -7,17 +7,16 @@ from typing import cast
 
 import torch
 
-from modelexpress.errors import RefitError
 from modelexpress.model.weights import Weights
 from modelexpress.parts import boxes
 from modelexpress.refit.packing import Cut
 from modelexpress.refit.receiver.blocks import Blocks
 from modelexpress.refit.receiver.buffer import ReceiveBuffer, device_of, fetch, side_by_side
 from modelexpress.refit.receiver.deferred import Replay
+from modelexpress.refit.receiver.receiver import reported
 from modelexpress.refit.run.run import Version
 from modelexpress.refit.staging import StagingMemory
 from modelexpress.serve.worker import Worker
-from modelexpress.text import plain
 
 
 class WholeReceiver:
@@ -43,10 +42,7 @@ class WholeReceiver:
             place = functools.partial(side_by_side, allocate=self._start_of_block)
             self._buffer = buffer = ReceiveBuffer(catalog, dict(cuts), self._worker, place)
             self._agents.place(buffer.store, inside=cast(Weights, self._block))
-            try:
-                fetch(version, [buffer])
-            except RefitError as error:
-                raise RefitError(plain(f"cannot pull {version.publication}: {error}")) from None
+            reported(version.publication, buffer.nbytes, lambda: fetch(version, [buffer]))
         replay = Replay(catalog.forms, Blocks(self._buffer.blocks() if self._buffer else ()), ())
         return ((name, replay.read(name, box, device)) for name, box in wanted.items())
 

@@ -27,7 +27,8 @@ def equal(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time_and_registers_once(registry, stack, monkeypatch):
+def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time_and_registers_once(registry, stack, monkeypatch, caplog):
+    caplog.set_level("INFO", "modelexpress")
     options = {"bucket_size": BUCKET, "transport": "nixl"}
     engines = [base.CheckpointEngineRegistry.new("modelexpress", is_master=not n, **options) for n in range(4)]
     register, registered, counts = Agent.register, [], []
@@ -54,6 +55,7 @@ def test_a_rollout_gets_whole_tensors_a_bucket_at_a_time_and_registers_once(regi
             assert equal(received, weights) and held <= 2 * BUCKET
         counts.append(len(registered))
     assert 0 < counts[0] == counts[-1]
+    assert "pulled: run=verl-" in caplog.text
 
 
 class Actor(Worker):
