@@ -48,12 +48,13 @@ def _free_ports():
 
 
 class Server:
-    def __init__(self, model, flags, log, fork=True, env=None, before=None):
+    def __init__(self, model, flags, log, fork=True, env=None, before=None, caches_prefixes=False):
         port, self._log = _free_ports(), log
         self.url = f"http://127.0.0.1:{port}"
         local = ["--host", "127.0.0.1", "--port", port, "--nccl-port", port + 1, "--skip-server-warmup"]
         local += ["--admin-api-key", "test", "--dist-init-addr", f"127.0.0.1:{port + 2}"]
-        arguments = list(map(str, ["--model-path", model, *SMALL, "--disable-radix-cache", *local, *flags]))
+        local += [] if caches_prefixes else ["--disable-radix-cache"]
+        arguments = list(map(str, ["--model-path", model, *SMALL, *local, *flags]))
         log.touch()
         environment = {**os.environ, "SGLANG_CPU_OMP_THREADS_BIND": f"{CORE}|{CORE}", **(env or {})}
         self.process = CONTEXT.Process(target=_launch, args=(arguments, environment, log, fork, before))

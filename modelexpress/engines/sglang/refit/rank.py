@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -35,15 +36,20 @@ log = logging.getLogger(__name__)
 
 
 _OURS = "_modelexpress_refits"
+# A scheduler is busy for some steps after its last answer has left, or longer while it writes KV entries to the host.
+# We count its steps and not seconds, so that all ranks give up at the same one.
+_STEPS_TO_FALL_IDLE, _STEP_SECONDS = 500, 0.01
 
 
 def take_refits(settings: Callable[[], Settings]) -> None:
+    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler import SchedulerWeightUpdaterManager as Updater
 
     if hasattr(Updater, _OURS):
         return
     install(Updater, UPDATER_HOOKS)  # Inside ours, since a refit that changes nothing must not end a share.
     get_weights, update_weights, ranks = Updater.get_weights_by_name, Updater.update_weights_from_ipc, list[_Rank]()
+    take_inputs, put_off = Scheduler.process_input_requests, list[Any]()
 
     def rank_of(updater: Any) -> _Rank:
         ranks[:] = ranks or [_Rank(updater, settings)]
@@ -60,10 +66,17 @@ def take_refits(settings: Callable[[], Settings]) -> None:
     def update(updater: Any, recv_req: Any) -> Any:
         if VERSION_KEY not in recv_req.zmq_handles:
             return update_weights(updater, recv_req)
-        failure = rank_of(updater).update(recv_req.zmq_handles[VERSION_KEY])
+        if (failure := rank_of(updater).update(recv_req.zmq_handles[VERSION_KEY])) is None:
+            put_off.append(recv_req)
+            return None  # SGLang then sends no answer, and goes on holding new requests back.
         return UpdateWeightsFromIPCReqOutput(success=not failure, message=failure or "Installed.")
 
+    @functools.wraps(take_inputs)
+    def try_again(scheduler: Any, recv_reqs: list[Any]) -> Any:
+        return take_inputs(scheduler, [put_off.pop(), *recv_reqs] if put_off else recv_reqs)
+
     Updater.get_weights_by_name, Updater.update_weights_from_ipc = answer, update
+    Scheduler.process_input_requests = try_again
     setattr(Updater, _OURS, True)
 
 
@@ -85,6 +98,7 @@ class _Rank:
         self._main = updater.tp_worker.model_runner
         drafts = updater.draft_worker.weight_update_runners() if updater.draft_worker else []
         self._drafts = [runner for _, runner in drafts]
+        self._steps_waited = 0
 
     def answer(self, call: str) -> dict[str, object]:
         """A call that names a version begins its pull. An error must not leave, or the scheduler would end."""
@@ -109,10 +123,16 @@ class _Rank:
         self._session.follow(run, optional, self._settings())
         self._session.follower.prefetch(names.checked("version_id", version_id), forms, token)
 
-    def update(self, version: str) -> str:
-        """Returns why it failed, if it did."""
+    def update(self, version: str) -> str | None:
+        """Returns why it failed, an empty text if it did not, or None if the scheduler must take a step first."""
+        waited, self._steps_waited = self._steps_waited, 0
         try:
-            self._session.agreement(is_serving=False).on(self._prepare)
+            if obstacle := self._session.agreement(is_serving=False).on_text(self._prepare):
+                if waited == _STEPS_TO_FALL_IDLE:
+                    raise RefitError(obstacle)
+                self._steps_waited = waited + 1
+                time.sleep(_STEP_SECONDS)
+                return None
             self._session.update(version)
         except ModelExpressError as error:
             log.error("%s", error)
@@ -122,11 +142,13 @@ class _Rank:
         self._updater.record_weight_version_after_update(version)
         return ""
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> str:
+        """Returns what it still waits for, if anything."""
         require_refillable(self._main.model, reload.COPIES)  # For each update, since any request may make a copy.
         # No KV entry of the old weights may outlive them, so this comes before anything changes.
-        if not self._updater.flush_cache(empty_cache=False):
-            raise RefitError("requests are still running. Pause in the mode retract or abort, or not at all.")
+        if self._updater.flush_cache(empty_cache=False):
+            return ""
+        return "requests are still running. Pause in the mode retract or abort, or not at all."
 
     # The rest is what the session asks of an engine.
 
