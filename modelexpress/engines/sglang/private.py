@@ -24,6 +24,9 @@ NOT_WEIGHTS = (
 IS_RESOLVED = PrivateName("sglang.srt.server_args", "_resolution_finished")
 # A refit plans under the settings that its install will have.
 OWN_SETTINGS = PrivateName("sglang.srt.model_executor.model_runner", "weight_update_scope", since=(1, 0))
+# A refit needs an idle scheduler, and a paused one no longer takes these steps by itself.
+FINISH_HOST_WRITES = PrivateName("sglang.srt.managers.scheduler", "_process_hicache_events")
+ENQUEUE = PrivateName("sglang.srt.managers.scheduler", "_add_request_to_queue")
 # Layers keep these copies of their weights through an update, so a refit fills them again or is refused.
 _MODELS, _HYPER_CONNECTION = "sglang.srt.models", "sglang.srt.layers.hyperconnection"
 ROUTER_SCALE_IS_FUSED = PrivateName(f"{_MODELS}.gemma4_causal", "_scale_fused")

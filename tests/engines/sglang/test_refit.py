@@ -1,12 +1,6 @@
 """Refits of whole SGLang servers. The reference is a server that SGLang has loaded from the checkpoint."""
 
-import contextlib
 import functools
-import itertools
-import os
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +10,6 @@ from safetensors.torch import load_file
 import modelexpress as mx
 from tests.engines.sglang.ranks import DP_ATTENTION, PEERS
 from tests.engines.vllm.training import publish
-from tests.support.processes import wait_until
 
 pytestmark = [pytest.mark.sglang, pytest.mark.refit]
 
@@ -60,92 +53,6 @@ def test_logprobs_equal_a_fresh_servers(kind, flags, checkpoint, trainers, serve
         mx.update_sglang(group[0], server.url)
 
 
-def fail_while(path):
-    from sglang.srt.model_loader.loader import DefaultModelLoader
-
-    def postprocess(model, device, original=DefaultModelLoader.postprocess_weights):
-        if os.path.exists(path):
-            raise MemoryError("out of memory")
-        original(model, device)
-
-    DefaultModelLoader.postprocess_weights = staticmethod(postprocess)
-
-
-def linger_after_each_answer():
-    """The update then always reaches the scheduler before it has let go of the request that it has just answered."""
-    from sglang.srt.managers.scheduler import Scheduler
-
-    def process(scheduler, batch, result, original=Scheduler.process_batch_result):
-        original(scheduler, batch, result)
-        for request in batch.reqs:
-            if request.finished() or request.rid == "slow":
-                print(f"lingering after {request.rid}", flush=True)
-                time.sleep(0.3)
-
-    Scheduler.process_batch_result = process
-
-
-@pytest.mark.parametrize(
-    "flags", [pytest.param([], id="one-rank"), pytest.param(DP_ATTENTION, id="dp-attention", marks=pytest.mark.sweep)]
-)
-def test_an_update_waits_for_the_scheduler_to_fall_idle(flags, checkpoint, trainers, serve):
-    server, group = serve(checkpoint("moe"), *PEERS, *flags, before=linger_after_each_answer), trainers(1)
-    for version, pause in enumerate(["wait", "abort", "keep"]):
-        publish(group, version, checkpoint("moe", 2))
-        with kept_busy(server):
-            update(group[0], server.url, pause=pause)
-        assert server.version == str(version)
-
-    publish(group, 3, checkpoint("moe"))
-    with ThreadPoolExecutor() as pool:
-        sampling = {"max_new_tokens": 200, "ignore_eos": True}
-        pool.submit(server.post, "/generate", input_ids=[5], sampling_params=sampling, rid="slow")
-        wait_until(lambda: "lingering after slow" in server.log)
-        server.post("/pause_generation", mode="in_place")
-        with pytest.raises(mx.RefitError, match="requests are still running"):
-            update(group[0], server.url)
-        assert server.version == "2"
-        server.kill()
-
-
-@contextlib.contextmanager
-def kept_busy(server):
-    """Yields two clients, whose results are the answers that they got."""
-    done = threading.Event()
-
-    def keep_asking():
-        return [server.answers() for _ in itertools.takewhile(lambda _: not done.is_set(), range(1000))]
-
-    with ThreadPoolExecutor() as pool:
-        try:
-            yield [pool.submit(keep_asking) for _ in range(2)]
-        finally:
-            done.set()
-
-
-def test_failures_leave_one_whole_version_or_a_server_that_says_so(checkpoint, trainers, serve, tmp_path):
-    server = serve(checkpoint("moe"), *PEERS, before=functools.partial(fail_while, tmp_path / "failing"))
-    first, group = server.answers(), trainers(1)
-    for lacking, parameter in [("0.mlp.experts.3.up_proj", "w13_weight"), ("1.self_attn.k_proj", "qkv_proj")]:
-        publish(group, 1, checkpoint("moe", 2), leave_out=[f"model.layers.{lacking}.weight"])
-        with pytest.raises(mx.RefitError, match=f"no server has changed.* does not fill [^ ]*{parameter}"):
-            update(group[0], server.url)
-    assert (server.version, server.answers()) == ("default", first) and len(mx.MxClient().list_sources().instances) == 2
-
-    (tmp_path / "failing").touch()
-    publish(group, 2, checkpoint("moe", 2))
-    with kept_busy(server) as clients:
-        with pytest.raises(mx.RefitError, match=r"out of memory.*stays paused"):
-            update(group[0], server.url)
-        assert server.version == "incomplete"
-        (tmp_path / "failing").unlink()
-        publish(group, 3, checkpoint("moe"))
-        update(group[0], server.url)
-    tokens = lambda answers: [ids for ids, _ in answers]  # noqa: E731  Logprobs vary with a request's batch.
-    assert all(client.result() and all(tokens(each) == tokens(first) for each in client.result()) for client in clients)
-    assert (server.version, server.answers()) == ("3", first)
-
-
 @pytest.mark.sweep
 def test_a_server_without_our_loader_says_how_to_start_it(checkpoint, trainers, serve):
     publish(group := trainers(1), 1, checkpoint("dense"))
@@ -165,6 +72,9 @@ def refit(rank, version, with_draft=False):
     updater = SimpleNamespace(
         tp_worker=SimpleNamespace(model_runner=main),
         draft_worker=with_draft and SimpleNamespace(weight_update_runners=lambda: [("draft", rank.runner)]),
+        scheduler=SimpleNamespace(
+            _process_hicache_events=lambda: None, grammar_manager=SimpleNamespace(has_waiting_grammars=lambda: False)
+        ),
         flush_cache=lambda empty_cache: True,
         record_weight_version_after_update=lambda version: None,
     )

@@ -23,7 +23,7 @@ from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_ma
 from modelexpress.engines.refit.session import Session
 from modelexpress.engines.sglang.hooks import UPDATER_HOOKS
 from modelexpress.engines.sglang.identity import worker_rank
-from modelexpress.engines.sglang.refit import planning, reload
+from modelexpress.engines.sglang.refit import planning, reload, results
 from modelexpress.engines.sglang.refit.driver import CALL_PREFIX, VERSION_KEY
 from modelexpress.engines.voters import Voters
 from modelexpress.errors import ModelExpressError, RefitError
@@ -87,6 +87,7 @@ def _obstacle() -> str:
         "pipeline stages, which get a call one after another": launched.pp_size > 1,
         "--enable-dp-attention-local-control-broadcast": parallel.enable_dp_attention_local_control_broadcast,
         "EPLB or elastic EP, which move experts": moe.enable_eplb or moe.elastic_ep_backend,
+        "--tokenizer-worker-num, since only one worker would hear of it": launched.tokenizer_worker_num > 1,
         "offloaded weights": launched.cpu_offload_gb or launched.offload_group_size > 0,
     }
     return next((name for name, applies in obstacles.items() if applies), "")
@@ -120,6 +121,7 @@ class _Rank:
         return bool(progress["is_pulling"])
 
     def _follow(self, run: str, version_id: str, optional: str = "", forms: str = "", token: str = "") -> None:
+        results.refuse_lasting_stores()  # For each update, since a store can be attached to a running server.
         self._session.follow(run, optional, self._settings())
         self._session.follower.prefetch(names.checked("version_id", version_id), forms, token)
 
@@ -146,7 +148,7 @@ class _Rank:
         """Returns what it still waits for, if anything."""
         require_refillable(self._main.model, reload.COPIES)  # For each update, since any request may make a copy.
         # No KV entry of the old weights may outlive them, so this comes before anything changes.
-        if self._updater.flush_cache(empty_cache=False):
+        if results.drop_results(self._updater):
             return ""
         return "requests are still running. Pause in the mode retract or abort, or not at all."
 

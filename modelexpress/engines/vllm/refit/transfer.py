@@ -15,6 +15,7 @@ from modelexpress.engines.refit.session import Session
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.refit import planning, reload
+from modelexpress.engines.vllm.refit.connectors import refuse_lasting_stores
 from modelexpress.engines.vllm.refit.failures import WorkerFailures
 from modelexpress.engines.vllm.refit.versions import Versions
 from modelexpress.errors import SettingsError
@@ -111,6 +112,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
 
     def begin_following(self) -> str:
         reload.refuse_unreloadable(self.vllm_config, self.model, self.device)
+        refuse_lasting_stores(self.vllm_config)
         return f"rank {Ranks(self.vllm_config, self.model_config).worker_rank()}"
 
     def plan(self, receiver: Receiver, version: Version, optional: str) -> Plan:

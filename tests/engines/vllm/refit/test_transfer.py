@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 from safetensors.torch import load_file
-from vllm.config import WeightTransferConfig
+from vllm.config import KVTransferConfig, WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import layerwise, record_metadata_for_reloading
 
@@ -158,7 +158,7 @@ def turn_on(rank, section, name, value):
     setattr(operator.attrgetter(section)(rank.config), name, value)
 
 
-def test_moving_experts_and_offloaded_weights_are_refused(checkpoint, trainers, start):
+def test_moving_experts_offloaded_weights_and_kv_stores_are_refused(checkpoint, trainers, start):
     replica = start(checkpoint("dense"), Loading, flags=FLAGS)
     replica.run(add_back_end)
     publish(trainers(1), 1, checkpoint("dense"))
@@ -170,6 +170,12 @@ def test_moving_experts_and_offloaded_weights_are_refused(checkpoint, trainers, 
         replica.run(turn_on, section, name, 1)
         assert cause in replica.run(failure_of_prefetch, 1)[0]
         replica.run(turn_on, section, name, 0)
+    replica.run(name_a_kv_store)
+    assert "LMCacheConnectorV1 has no reset_cache" in replica.run(failure_of_prefetch, 1)[0]
+
+
+def name_a_kv_store(rank):
+    rank.config.kv_transfer_config = KVTransferConfig(kv_connector="LMCacheConnectorV1", kv_role="kv_both")
 
 
 class Writes(torch.nn.Module):
