@@ -13,7 +13,7 @@ OF_TORCH = {"_artifacts", "_buffers", "_cdata", "_modules", "_non_persistent_buf
 
 def missing_from_the_engine(table, version):
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    values = [*vars(table).values(), *getattr(table, "NOT_WEIGHTS", ())]
+    values = [each for value in vars(table).values() for each in (value if type(value) is tuple else [value])]
     names = [name for name in values if isinstance(name, PrivateName)]
     return [
         name

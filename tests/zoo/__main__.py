@@ -1,6 +1,7 @@
 """Tries every architecture and weight format, and writes docs/models.md. With names, it tries and prints only those.
 
-With --other-layout, each target has another id of its source's family, and so loads by part. That writes no table.
+With --other-layout, each target has another id of its source's family, and so loads by part. With --refit, each model
+is refitted to other weights instead. Neither writes a table.
 """
 
 import multiprocessing.forkserver
@@ -24,12 +25,12 @@ if __name__ == "__main__":
     from tests.zoo.trial import DIFFERENT, Trial
 
     def run(name):
-        result = try_case(name, folder := WORK / re.sub(r"\W+", "_", name))
+        result = try_case(name, folder := WORK / re.sub(r"\W+", "_", name), refit="--refit" in sys.argv)
         shutil.rmtree(folder, ignore_errors=True)
         print(table.row(name, result), flush=True)
         return name, result
 
-    names = [name for name in sys.argv[1:] if name != "--other-layout"] or [*ARCHITECTURES, *VARIANTS]
+    names = [name for name in sys.argv[1:] if name not in ("--other-layout", "--refit")] or [*ARCHITECTURES, *VARIANTS]
     Trial.other_layout = "--other-layout" in sys.argv
     if unknown := set(names) - {*ARCHITECTURES, *VARIANTS}:
         sys.exit(f"there is no row {unknown.pop()!r} in docs/models.md")

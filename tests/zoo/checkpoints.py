@@ -21,19 +21,19 @@ class Maker:
     def __init__(self, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_TRUNC | os.O_CREAT), sys.stderr.fileno())
 
-    def make(self, name, folder):
+    def make(self, name, folder, seed):
         from tests.zoo.cases import recipe_for
 
-        make(name, recipe_for(name), folder)
+        make(name, recipe_for(name), folder, seed)
 
 
-def make(architecture, recipe, folder):
+def make(architecture, recipe, folder, seed=1):
     model_class = getattr(transformers, recipe.like or architecture)
     config = shrink(model_class.config_class, recipe.changes)
     with torch.device("meta"):
         if (count := model_class._from_config(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"its config does not shrink below {count / 1e6:.0f} million parameters")
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     model = model_class._from_config(config, dtype=torch.bfloat16)
     with torch.no_grad():
         # Norms and biases start as ones and zeros, which a load that missed them could get right by chance.

@@ -31,6 +31,7 @@ class ZooRank(Rank):
 
     def start_engine(self, folder, before=None, **options):
         super().__init__(folder, before, **options)
+        self.config = self.worker.vllm_config
         draft = self.worker.get_draft_model() if "speculative_config" in options else None
         self.models = [self.worker.get_model(), *filter(None, [draft])]
 
@@ -44,7 +45,7 @@ class ZooRank(Rank):
         torch.accelerator.get_memory_info = lambda: (1, 1)
         options = {"load_format": "modelexpress", "enforce_eager": True, **options}
         options.setdefault("max_model_len", 64)
-        config = EngineArgs(str(folder), **options).create_engine_config()
+        self.config = config = EngineArgs(str(folder), **options).create_engine_config()
         with set_current_vllm_config(config):
             init_distributed_environment(1, 0, f"file://{os.environ['ZOO_MEETING']}{os.getpid()}", 0, "gloo")
             ensure_model_parallel_initialized(1, 1)

@@ -27,21 +27,25 @@ def differing(ours, theirs):
 
 def describe(model):
     """A short text for each tensor and plain value, by its path from the model."""
-    found, seen, queue = {}, {}, [("model", model)]
+    return {path: text for path, thing in reachable(model) if (text := text_of(thing))}
+
+
+def reachable(model):
+    seen, queue = {}, [("model", model)]
     for path, thing in queue:
         if isinstance(thing, _PLAIN):
-            found[path] = "an address" if type(thing) is int and thing in _ADDRESSES else repr(thing)[:200]
+            yield path, thing
         elif type(thing).__name__ == "VllmConfig":
             continue  # It differs in every process, so each model would need a second storage load.
         elif not isinstance(thing, _NOT_THE_MODELS) and (id(thing) not in seen or type(thing) is tuple):
             seen[id(thing)] = thing
-            if text := _values(thing):
-                found[path] = text
+            yield path, thing
             queue.extend((f"{path}/{step}", inner) for step, inner in _inside(thing))
-    return found
 
 
-def _values(thing):
+def text_of(thing):
+    if isinstance(thing, _PLAIN):
+        return "an address" if type(thing) is int and thing in _ADDRESSES else repr(thing)[:200]
     if isinstance(thing, np.ndarray):
         return _digest(thing.tobytes())
     if isinstance(thing, torch.Tensor) and not thing.is_meta:

@@ -38,13 +38,13 @@ class Trial(contextlib.ExitStack):
         super().__init__()
         self._folder, self._options = folder, options
 
-    def start(self, how, registry=None):
+    def start(self, how, registry=None, checkpoint=""):
         is_other = self.other_layout and registry is not None
         if not registry:
             self.callback((registry := RegistryProcess()).kill)
         env = {"MX_SERVER_ADDRESS": registry.address, "MX_TRANSPORT": "tcp", "ZOO_MEETING": f"{self._folder}.meet"}
         self.callback((rank := Remote(ZooRank, f"{self._folder}.log", is_other, env=env)).kill)
-        rank.begin(how, self._folder, **self._options).finish()
+        rank.begin(how, self._folder / checkpoint, **self._options).finish()
         return rank, registry
 
     def compare(self, *, in_engine=True):

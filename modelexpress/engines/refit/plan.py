@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,6 +37,8 @@ class Plan:
     writes_directly: bool = False  # Whether the model writes to a parameter without its `weight_loader`.
     idle_buffers: Sequence[str] = ()  # Persistent ones that get nothing, which vLLM's reload would wipe.
     padded_shapes: Collection[torch.Size] = ()  # Of the tensors that get values for only some of their elements.
+    # For each layer that is given some of its values twice, the number of its loaders' calls that write.
+    overfilled: Mapping[nn.Module, int] = field(default_factory=dict)
     splits_experts: bool = False  # Whether the model must be given stacked experts one by one.
     drafts: dict[int, "Plan"] = field(default_factory=dict)  # Of the drafts that the version fills, by their number.
     # What the last install learned of each call of a loader, by the number of the call.

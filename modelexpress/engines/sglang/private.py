@@ -27,6 +27,8 @@ OWN_SETTINGS = PrivateName("sglang.srt.model_executor.model_runner", "weight_upd
 # A refit needs an idle scheduler, and a paused one no longer takes these steps by itself.
 FINISH_HOST_WRITES = PrivateName("sglang.srt.managers.scheduler", "_process_hicache_events")
 ENQUEUE = PrivateName("sglang.srt.managers.scheduler", "_add_request_to_queue")
+# A refit must leave these as they are.
+KV_SCALES = tuple(PrivateName("sglang.srt.layers.radix_attention", f"{name}_scale_float") for name in "kv")
 # Layers keep these copies of their weights through an update, so a refit fills them again or is refused.
 _MODELS, _HYPER_CONNECTION = "sglang.srt.models", "sglang.srt.layers.hyperconnection"
 ROUTER_SCALE_IS_FUSED = PrivateName(f"{_MODELS}.gemma4_causal", "_scale_fused")
@@ -35,6 +37,7 @@ K_NORM_IN_FLOAT32 = PrivateName(f"{_MODELS}.hunyuan_v3", "_hpc_k_norm_w_fp32")
 NORMS_IN_BFLOAT16 = PrivateName(f"{_MODELS}.inkling_common.attn", "_qk_gamma_bf16")
 CONVOLUTION_AS_A_MATRIX = PrivateName(f"{_MODELS}.glm4v", "_downsample_linear_weight", since=(1, 0))
 SCALED_POSITIONS = PrivateName(f"{_MODELS}.kimi_vl_moonvit", "_interpolated_pos_emb_cache")
+GATHERED_QUERIES = PrivateName("sglang.srt.model_executor.model_runner", "w_kc_qrep")
 SPLIT_ROUTER = PrivateName(f"{_MODELS}.muse_spark", "_split2_hi")
 PADDED_MIXER = PrivateName(_HYPER_CONNECTION, "_mix_up_weight_padded")
 PACKED_MIXER = PrivateName(_HYPER_CONNECTION, "_fused_hc_weights", since=(1, 0))

@@ -58,6 +58,10 @@ FINISH_LAYER = PrivateName(_LAYERWISE, "_layerwise_process")
 RESTORE_LAYER = PrivateName(_LAYERWISE, "_place_kernel_tensors")
 # On a CPU, vLLM packs the experts only at the first load.
 SET_UP_EXPERTS = PrivateName("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", "_setup_kernel")
+# A refit must leave these as they are.
+KV_SCALES = tuple(PrivateName("vllm.v1.attention.backend", f"_{name}_scale_float") for name in "qkv")
+# With this setting, a model decodes through objects that hold copies of its weights.
+MONOKERNEL = PrivateName("vllm.config.kernel", "monokernel", since=(0, 33))
 # Layers keep these copies of their weights through a reload, so a refit fills them again.
 COMBINED_GATES = PrivateName("vllm.model_executor.layers.fused_moe.runner.moe_runner", "_combined_gate_weight")
 INDEXER_IN_FLOAT32 = PrivateName("vllm.models.glm5next.common.attention", "_wp_fp32", until=(0, 34))

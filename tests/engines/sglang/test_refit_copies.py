@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from modelexpress.engines.refit.graphs import keeping_addresses
 from tests.engines.sglang.test_refit import refit
 from tests.engines.vllm.training import publish
 
@@ -56,13 +57,15 @@ def test_copies_of_weights_are_filled_again_or_refused(checkpoint, trainers, sta
 
 
 def test_a_derived_tensor_keeps_the_address_that_a_graph_has_captured():
-    from modelexpress.engines.sglang.refit.reload import keeping_addresses
+    from modelexpress.engines.sglang.refit.reload import derived_tensors
 
     layer = nn.Linear(2, 2)
-    layer.scale, layer.view = torch.ones(()), layer.weight.detach().t()
+    layer.scale, layer.view, layer.scales = torch.ones(()), layer.weight.detach().t(), torch.ones(()).expand(3)
     layer.register_buffer("table", torch.ones(2))
-    scale, table, weight = layer.scale, layer.table, layer.weight.clone()
-    with keeping_addresses(layer):
+    captured, weight = [layer.scale, layer.table, layer.scales], layer.weight.clone()
+    with keeping_addresses(layer, lambda: derived_tensors(layer)):
         layer.scale, layer.table, layer.view = torch.tensor(3.0), torch.full((2,), 4.0), torch.zeros(2, 2)
-    assert layer.scale is scale and scale == 3 and layer.table is table and table.tolist() == [4, 4]
+        layer.scales = torch.tensor(5.0).expand(3)
+    assert [each.tolist() for each in captured] == [3, [4, 4], [5, 5, 5]]
+    assert all(map(torch.Tensor.is_set_to, captured, [layer.scale, layer.table, layer.scales]))
     assert torch.equal(layer.weight, weight) and not layer.view.any()

@@ -19,8 +19,10 @@ from modelexpress.engines.boundary import attempt
 from modelexpress.engines.patching import install
 from modelexpress.engines.process import process
 from modelexpress.engines.refit.copies import require_refillable
+from modelexpress.engines.refit.graphs import FixedScales
 from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_main_model, plan_models
 from modelexpress.engines.refit.session import Session
+from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.hooks import UPDATER_HOOKS
 from modelexpress.engines.sglang.identity import worker_rank
 from modelexpress.engines.sglang.refit import planning, reload, results
@@ -99,6 +101,7 @@ class _Rank:
         self._main = updater.tp_worker.model_runner
         drafts = updater.draft_worker.weight_update_runners() if updater.draft_worker else []
         self._drafts = [runner for _, runner in drafts]
+        self._scales = FixedScales(self._main.model, private.KV_SCALES, self._main.device)
         self._steps_waited = 0
 
     def answer(self, call: str) -> dict[str, object]:
@@ -183,6 +186,7 @@ class _Rank:
             for number, draft_plan in plan.drafts.items():
                 reload.install(self._drafts[number], for_draft(tensors), draft_plan)
             reload.install(self._main, for_main_model(tensors), plan)
+        self._scales.require_unchanged()
         self._synchronize()
 
     def _synchronize(self) -> None:

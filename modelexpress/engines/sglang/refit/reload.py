@@ -1,8 +1,5 @@
 """Installs a version through SGLang's own steps for an update, and mends what those would leave stale."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +7,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import nn
 
 from modelexpress.engines.refit.copies import Copies, refill_copies
+from modelexpress.engines.refit.graphs import keeping_addresses
 from modelexpress.engines.refit.plan import Plan
 from modelexpress.engines.sglang import private
 from modelexpress.engines.sglang.refit.planning import split_experts
@@ -34,6 +32,7 @@ COPIES: Copies = {
     private.CONVOLUTION_AS_A_MATRIX: lambda layer, copy: copy.copy_(layer.downsample.weight.movedim(1, -1).flatten(1)),
     private.SCALED_POSITIONS: lambda layer, by_size: by_size.clear(),
     private.PADDED_MIXER: _pad_mixer,
+    private.GATHERED_QUERIES: None,
     private.SPLIT_ROUTER: None,
     private.PACKED_MIXER: None,
     private.MIXER_FOR_AITER: None,
@@ -42,7 +41,11 @@ COPIES: Copies = {
 
 def install(runner: Any, tensors: Tensors, plan: Plan) -> None:
     steps, tensors = runner.weight_updater, split_experts(tensors) if plan.splits_experts else tensors
-    with set_default_torch_dtype(runner.model_config.dtype), torch.no_grad(), keeping_addresses(runner.model):
+    with (
+        set_default_torch_dtype(runner.model_config.dtype),
+        torch.no_grad(),
+        keeping_addresses(runner.model, lambda: derived_tensors(runner.model)),
+    ):
         steps.begin_weight_update()
         is_loaded, message = steps.load_weights_from_distributed(tensors)
         if failure := steps.end_weight_update(run_post_load=False) if is_loaded else message:
@@ -50,21 +53,9 @@ def install(runner: Any, tensors: Tensors, plan: Plan) -> None:
     refill_copies(runner.model, COPIES)
 
 
-@contextlib.contextmanager
-def keeping_addresses(model: nn.Module) -> Iterator[None]:
-    """Loaders give some derived tensors new memory, such as MLA's scale, and a captured graph would read the old."""
-    tables = [table for layer in model.modules() for table in (vars(layer), layer._buffers)]
-    before = [(table, name, old) for table in tables for name, old in table.items() if type(old) is torch.Tensor]
-    yield
-    of_parameters = functools.cache(lambda: {each.untyped_storage().data_ptr() for each in model.parameters()})
-    for table, name, old in before:
-        if (new := table.get(name)) is old or type(new) is not torch.Tensor or _form(new) != _form(old):
-            continue
-        # A view of a parameter has the new values already, and must not be written to.
-        if 0 not in old.stride() and old.untyped_storage().data_ptr() not in of_parameters():
-            with torch.inference_mode():
-                table[name] = old.copy_(new)
-
-
-def _form(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.dtype, tensor.shape
+def derived_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], torch.Tensor]:
+    """Loaders give some of these new memory, such as MLA's scale."""
+    tables = ((layer, table) for layer in model.modules() for table in (vars(layer), layer._buffers))
+    return {
+        (layer, name): each for layer, table in tables for name, each in table.items() if type(each) is torch.Tensor
+    }

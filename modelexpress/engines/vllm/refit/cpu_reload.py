@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -15,9 +16,12 @@ from modelexpress.errors import RefitError
 from modelexpress.model.contents import ModelContents
 
 
-def refuse_unreloadable_kernels(model: nn.Module) -> None:
+def refuse_unreloadable_kernels(model: nn.Module, dtype: torch.dtype) -> None:
     """The int8 kernel would point at scales that the reload has freed, and MLA on AMX frees a weight that it needs."""
-    for path, kind in ModelContents(model, SCOPE).classes.items():
+    contents = ModelContents(model, SCOPE)
+    if dtype == torch.float16 and any(path.endswith(".impl.sinks") for path in contents.tensors):
+        raise RefitError("vLLM's CPU attention keeps a copy of float16 sinks. Serve this run with --dtype bfloat16.")
+    for path, kind in contents.classes.items():
         if kind == "CPUInt8ScaledMMLinearKernel":
             raise RefitError(f"vLLM cannot reload its CPU kernel for int8, at {path}. Serve this run in 16 bits.")
         if kind == "AMXMLAImpl":

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import layerwise, meta
-from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 
 from modelexpress.engines.process import process
 from modelexpress.engines.refit.plan import (
@@ -44,6 +44,8 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         filled = sources.keys() - _filled_only_as_a_head(model, live, writes)
         unfilled = [name for name in twins if live.get(name, name) not in filled and name not in borrowed]
         unfilled = [name for name in unfilled if not is_deferred_attention_layer(layer_of(model, name))]
+        # GPTQ gives all experts biases, and drops them if the checkpoint has none.
+        unfilled = [name for name in unfilled if name in live or not name.endswith((".w13_bias", ".w2_bias"))]
         kept = [name for name in unfilled if not writes.by_row(twins[name])]
         # A layer that gets anything is built anew, and cannot keep one of its parameters.
         lost = {name for name in kept if any(map(writes.by_row, layer_of(model, name).parameters(recurse=False)))}
@@ -52,10 +54,11 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
         require_filled(version, [*unfilled, *stale], optional, lost)
         tensors_of_layers = [*twins.values(), *model.buffers()]
         padded = {twin.shape for twin in tensors_of_layers if writes.by_row(twin).total() != twin.numel()}
+        overfilled = {layer: calls for layer, calls in writes.calls.items() if writes.overfills(layer)}
     # What a draft borrows ends with the main model's values, whatever the draft's own tensors are.
     lent = {live[name] for name in borrowed}
     tied = [sorted(frozenset().union(*group)) for key, group in sources.items() if len(group) > 1 and key not in lent]
-    return Plan(kept + stale, tied, writes.some_are_direct, idle, padded)
+    return Plan(kept + stale, tied, writes.some_are_direct, idle, padded, overfilled)
 
 
 def _filled_only_as_a_head(model: nn.Module, live: Mapping[str, int], writes: MetaWrites) -> set[int]:
@@ -85,7 +88,7 @@ def _as_in_checkpoint(model: nn.Module, writes: "_Writes") -> Iterator[None]:
                 vars(layer)[table] = vars(layer)[table].copy()
             meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
             for tensors in (layer._parameters, layer._buffers):
-                tensors.update({name: writes.twin(tensor) for name, tensor in tensors.items() if tensor is not None})
+                tensors.update({name: writes.twin(each, layer) for name, each in tensors.items() if each is not None})
         vars(model)[private.TORCHAO_RELOADS.name] = False
         yield
     finally:
@@ -98,25 +101,36 @@ class _Writes(MetaWrites):
     def __init__(self) -> None:
         super().__init__()
         self._loader_depth, self.some_are_direct = 0, False
+        self.calls: Counter[nn.Module] = Counter()  # Of each layer's loaders, those that wrote.
+        self._elements: Counter[int] = Counter()  # By the storage, with each repetition.
 
-    def twin(self, tensor: torch.Tensor) -> Any:
+    def twin(self, tensor: torch.Tensor, layer: nn.Module) -> Any:
         twin = meta.to_meta_tensor(tensor)
         load = private.UNWRAP_LOADER.of(layerwise)(twin)
 
         @functools.wraps(load, assigned=("__doc__",))
         def weight_loader(*args: Any, **kwargs: Any) -> Any:
             self._loader_depth += 1
+            before = self._written(twin)
             try:
                 return load(*args, **kwargs)
             finally:
                 self._loader_depth -= 1
+                self.calls[layer] += self._written(twin) > before
 
         twin.weight_loader = weight_loader
         return twin
 
     def note(self, view: torch.Tensor, sources: list[str]) -> None:
         self.some_are_direct |= not self._loader_depth
+        self._elements[view.untyped_storage()._cdata] += view.numel()
         super().note(view, sources)
+
+    def overfills(self, layer: nn.Module) -> bool:
+        return any(self._written(twin) > get_tensor_load_numel(twin) for twin in get_layer_tensors(layer).values())
+
+    def _written(self, twin: torch.Tensor) -> int:
+        return self._elements[twin.untyped_storage()._cdata]
 
 
 def _is_filled(layer: nn.Module, twin: torch.Tensor, writes: _Writes) -> bool:

@@ -10,8 +10,10 @@ from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from modelexpress.engines.process import process
+from modelexpress.engines.refit.graphs import FixedScales
 from modelexpress.engines.refit.plan import Plan, borrowed_by, for_draft, for_main_model, plan_models
 from modelexpress.engines.refit.session import Session
+from modelexpress.engines.vllm import private
 from modelexpress.engines.vllm.hooks import install_hooks
 from modelexpress.engines.vllm.ranks import Ranks
 from modelexpress.engines.vllm.refit import planning, reload
@@ -63,6 +65,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         super().__init__(config, vllm_config, device, model)
         install_hooks(vllm_config)  # To hear of sleep and of the draft, whichever loader built the model.
         self.draft: nn.Module | None = None
+        self._scales = FixedScales(model, private.KV_SCALES, device.type)
         self._session = Session(self)
         self._failures = WorkerFailures(vllm_config, self._session)
 
@@ -140,6 +143,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
                 reload.install(self.draft, self._draft_config, self.device, for_draft(tensors), draft_plan)
             with versions.reloading(will_share=not plan.kept) if versions else contextlib.nullcontext():
                 reload.install(self.model, self.model_config, self.device, for_main_model(tensors), plan)
+        self._scales.require_unchanged()
         torch.accelerator.synchronize()
 
     def refuse_to_serve(self, fault: str) -> None:

@@ -14,7 +14,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import layerwise, record_metadata_for_reloading
 
 import modelexpress as mx
-from modelexpress.engines.vllm.refit.reload import _counting_once, _form_of_call
+from modelexpress.engines.vllm.refit.counting import _form_of_call, counting_once
 from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.loading import Loading, listed
 from tests.engines.vllm.training import failure_of_prefetch, failure_of_update, prefetch, publish, refit, update
@@ -196,7 +196,7 @@ def test_writes_past_a_weight_loader_are_kept_and_counted_once():
 
     record_metadata_for_reloading(model := Writes())
     address, tensors = model.weight.data_ptr(), [("weight", torch.full((3,), 2.0)), ("scale", torch.full((1,), 3.0))]
-    config = types.SimpleNamespace(dtype=torch.float32)
+    config = types.SimpleNamespace(dtype=torch.float32, quantization=None)
     reload.install(model, config, torch.device("cpu"), tensors, planning.Plan([], [], writes_directly=True))
     assert (model.weight.tolist(), model.scale.tolist(), model.weight.data_ptr()) == ([2, 2, 2, 0], [3], address)
 
@@ -275,7 +275,7 @@ def test_a_loaders_count_is_reused_only_for_the_same_calls_with_matrices():
     def install(*given):
         calls.clear()
         bind, param = inspect.signature(loader).bind, torch.empty(4, 2, device="meta")
-        with _counting_once(known):
+        with counting_once(known):
             return [layerwise.get_numel_loaded(loader, bind(param, torch.ones(shape), n))[0] for shape, n in given]
 
     same = ((1, 2), "q"), ((2, 2), "k"), ((3, 2), "v")
@@ -300,6 +300,6 @@ def test_a_loader_that_calls_another_is_counted_in_every_install():
         calls.append(("outer", counted(inner)))
 
     for _ in range(2):
-        with _counting_once(known):
+        with counting_once(known):
             counted(outer)
     assert calls == ["inner", ("outer", 8), ("outer", 8)]

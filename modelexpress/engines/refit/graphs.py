@@ -1,0 +1,60 @@
+"""A captured graph reads each tensor where it lay at the capture, and has each plain number built in."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelexpress.engines.patching import PrivateName
+from modelexpress.errors import RefitError
+
+
+@contextlib.contextmanager
+def keeping_addresses(model: nn.Module, find: Callable[[], Mapping[Any, torch.Tensor]]) -> Iterator[None]:
+    """An engine's reload makes some derived tensors anew. Those that `find` gives move back into their old memory."""
+    before = find()
+    yield
+    of_parameters = functools.cache(lambda: set(map(_memory, model.parameters())))
+    for place, new in find().items():
+        old = before.get(place, new)
+        if old is new or _memory(old) == _memory(new) or _form(old) != _form(new):
+            continue
+        # A view of a parameter has the new values already, and must stay with its parameter.
+        if not {_memory(old), _memory(new)} & of_parameters():
+            # An expanded tensor repeats one element along an axis, and torch writes to that only once.
+            once = tuple(slice(None if stride else 1) for stride in old.stride())
+            with torch.inference_mode():
+                old[once].copy_(new[once])
+                new.set_(old)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, [stride == 0 for stride in tensor.stride()]
+
+
+class FixedScales:
+    """Attention on a GPU takes the scales of an FP8 KV cache as plain numbers, and keeps the first ones."""
+
+    def __init__(self, model: nn.Module, names: Sequence[PrivateName], device: str) -> None:
+        layers = [] if device == "cpu" else model.named_modules()
+        self._first = [
+            (path, layer, name, vars(layer)[name])
+            for path, layer in layers
+            for name in (each.name for each in names)
+            if name in vars(layer)
+        ]
+
+    def require_unchanged(self) -> None:
+        for path, layer, name, first in self._first:
+            if (now := vars(layer)[name]) != first:
+                raise RefitError(
+                    f"{path}.{name} has changed from {first} to {now}, and the engine's kernels would keep the first. "
+                    "Publish the scales of the KV cache with which the server started."
+                )

@@ -1,0 +1,86 @@
+"""Refits a model to a second checkpoint, and says whether it then equals a storage load of that one."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from vllm.config import CUDAGraphMode, WeightTransferConfig, set_current_vllm_config
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+import modelexpress as mx
+from tests.zoo.kernels import blackwell, hopper
+from tests.zoo.state import reachable, text_of
+from tests.zoo.trial import DIFFERENT, EQUAL_OUTPUTS, EQUAL_STATE, FAILURES, NOT_BUILT, Result, Trial, cause
+
+NEXT, REFUSED = "next", "refused"
+# Earlier requests have left their entries here, and the engine's scheduler forgets those at a pause.
+_OF_REQUESTS = re.compile(r"/kv_cache\b")
+# No graph reads these.
+_ON_THE_HOST = re.compile(r"_cpu$|/cpu_linear/")
+
+
+def numbers(rank):
+    """Flags and counters tell a reloaded layer from a new one, so only tensors and floats are compared."""
+    kinds = (torch.Tensor, torch.nn.Module, float)
+    found = {path: thing for path, thing in reachable(rank.models[:1]) if isinstance(thing, kinds)}
+    return {path: text for path, thing in found.items() if not _OF_REQUESTS.search(path) and (text := text_of(thing))}
+
+
+def _tensors(rank):
+    return {path: thing for path, thing in reachable(rank.models[:1]) if isinstance(thing, torch.Tensor)}
+
+
+def refit(rank, folder, has_graphs):
+    """A captured graph goes on reading the memory that each tensor had. Returns those that no longer have it."""
+    if has_graphs:
+        rank.config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
+    before = {path: tensor.untyped_storage() for path, tensor in _tensors(rank).items() if tensor.numel()}
+    with set_current_vllm_config(rank.config), mx.Trainer("run", 0, 1) as trainer:
+        engine = WeightTransferEngineFactory.create_engine(
+            WeightTransferConfig(backend="modelexpress"), rank.config, torch.device("cpu"), rank.models[0]
+        )
+        trainer.publish(1, load_file(folder / "model.safetensors"), unwrap=False)
+        engine.init_transfer_engine(engine.parse_init_info({"run": "run", "version_id": 1}))
+        engine.update_weights({"version_id": 1})
+    kept = {tensor.untyped_storage().data_ptr() for tensor in _tensors(rank).values()}
+    return [
+        path
+        for path, memory in before.items()
+        if has_graphs and memory.data_ptr() not in kept and not _ON_THE_HOST.search(path)
+    ]
+
+
+class RefitTrial(Trial):
+    def compare(self, *, in_engine=True):
+        try:
+            fresh, expected = self._served(how := "start_engine" if in_engine else "load_alone", NEXT)
+        except FAILURES as error:
+            self.close()
+            return self.compare(in_engine=False) if in_engine else Result(NOT_BUILT, cause(error, self._folder))
+        rank, first = self._served(how)
+        try:
+            moved = rank.run(refit, self._folder / NEXT, self._options["before"] in (hopper, blackwell))
+        except FAILURES as error:
+            is_refused = "must not serve" not in str(error) and "modelexpress.errors" in str(error)
+            return Result(REFUSED if is_refused else DIFFERENT, cause(error, self._folder))
+        if in_engine and not rank.outputs() == expected != first:
+            return Result(DIFFERENT, "the outputs")
+        state = fresh.run(numbers)
+        if stale := _unlike(state, rank.run(numbers)):
+            stale -= _unlike(state, self._served(how, NEXT)[0].run(numbers))  # These belong to the process.
+        for paths, what in [(sorted(stale), "values"), (moved, "tensors have left a graph's memory")]:
+            if paths:
+                Path(f"{self._folder}.differences").write_text("\n".join(paths))
+                return Result(DIFFERENT, f"{len(paths)} {what}, such as {', '.join(paths[:3])}")
+        return Result(EQUAL_OUTPUTS if in_engine else EQUAL_STATE)
+
+    def _served(self, how, checkpoint=""):
+        """Some layers copy a weight at their first request."""
+        rank, _ = self.start(how, checkpoint=checkpoint)
+        return rank, how == "start_engine" and rank.outputs()
+
+
+def _unlike(ours, theirs):
+    """A reload changes which path reaches a shared tensor first, so a path that only one has says nothing."""
+    return {path for path in ours.keys() & theirs.keys() if ours[path] != theirs[path]}
