@@ -50,13 +50,13 @@ test-rl: .build/rl/.ready
 test-sglang: .build/sglang/.ready
 	.build/sglang/bin/pytest $(TWO) tests/engines/sglang -m "not sweep"
 
-# SGLang's last 0.5 release leaves out the two slowest tests, and DP attention, which it serves only with pinned memory.
+# For SGLang 0.5 we leave out the two slowest tests, DP attention, which needs pinned memory, and a Llava that it cannot build.
 test-all: test test-vllm test-sglang test-rl .build/ray/.ready
 	.venv/bin/pytest --ignore tests/frameworks/installed -m sweep
 	$(WITH_RL) .venv/bin/pytest tests/frameworks/installed -m sweep
 	.build/sglang/bin/pytest tests/engines/sglang -m sweep
 	PYTHONPATH=.build/sglang-0.5 .build/sglang/bin/pytest tests/engines/sglang -m "not sweep" \
-		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle"
+		-k "not hub_target and not as_one_from_storage and not rank_1_is_idle and not (logprobs and dp-attention) and not Llava"
 
 zoo: setup
 	.venv/bin/python -m tests.zoo $(ARGS)

@@ -42,8 +42,6 @@ def try_case(name, folder, *, in_engine=True, refit=False):
     except FAILURES as error:
         return Result(NOT_BUILT, f"making its checkpoint: {cause(error, folder)}")
     options = {**recipe.options, "before": recipe.stand_in}
-    if recipe.draft:
-        options["speculative_config"] = options["speculative_config"] | {"model": str(folder / "draft")}
     with (RefitTrial if refit else Trial)(folder, options) as trial:
         verdict, why = trial.compare(in_engine=in_engine and not recipe.state_only)
     return Result(verdict, " ".join(filter(None, [recipe.stand_in and recipe.stand_in.__doc__, why])))

@@ -13,7 +13,7 @@ from tests.zoo.kernels import blackwell, hopper
 from tests.zoo.state import reachable, text_of
 from tests.zoo.trial import DIFFERENT, EQUAL_OUTPUTS, EQUAL_STATE, FAILURES, NOT_BUILT, Result, Trial, cause
 
-NEXT, REFUSED = "next", "refused"
+NEXT, REFUSED, STOPS = "next", "refused", "stops serving"
 # Earlier requests have left their entries here, and the engine's scheduler forgets those at a pause.
 _OF_REQUESTS = re.compile(r"/kv_cache\b")
 # No graph reads these.
@@ -23,12 +23,12 @@ _ON_THE_HOST = re.compile(r"_cpu$|/cpu_linear/")
 def numbers(rank):
     """Flags and counters tell a reloaded layer from a new one, so only tensors and floats are compared."""
     kinds = (torch.Tensor, torch.nn.Module, float)
-    found = {path: thing for path, thing in reachable(rank.models[:1]) if isinstance(thing, kinds)}
+    found = {path: thing for path, thing in reachable(rank.models) if isinstance(thing, kinds)}
     return {path: text for path, thing in found.items() if not _OF_REQUESTS.search(path) and (text := text_of(thing))}
 
 
 def _tensors(rank):
-    return {path: thing for path, thing in reachable(rank.models[:1]) if isinstance(thing, torch.Tensor)}
+    return {path: thing for path, thing in reachable(rank.models) if isinstance(thing, torch.Tensor)}
 
 
 def refit(rank, folder, has_graphs):
@@ -40,7 +40,10 @@ def refit(rank, folder, has_graphs):
         engine = WeightTransferEngineFactory.create_engine(
             WeightTransferConfig(backend="modelexpress"), rank.config, torch.device("cpu"), rank.models[0]
         )
-        trainer.publish(1, load_file(folder / "model.safetensors"), unwrap=False)
+        weights, engine.draft = load_file(folder / "model.safetensors"), (rank.models[1:] or [None])[0]
+        for file in folder.glob("draft/model.safetensors"):
+            weights |= {f"draft.{name}": tensor for name, tensor in load_file(file).items()}
+        trainer.publish(1, weights, unwrap=False)
         engine.init_transfer_engine(engine.parse_init_info({"run": "run", "version_id": 1}))
         engine.update_weights({"version_id": 1})
     kept = {tensor.untyped_storage().data_ptr() for tensor in _tensors(rank).values()}
@@ -62,8 +65,9 @@ class RefitTrial(Trial):
         try:
             moved = rank.run(refit, self._folder / NEXT, self._options["before"] in (hopper, blackwell))
         except FAILURES as error:
-            is_refused = "must not serve" not in str(error) and "modelexpress.errors" in str(error)
-            return Result(REFUSED if is_refused else DIFFERENT, cause(error, self._folder))
+            verdict = STOPS if "must not serve" in str(error) else REFUSED
+            why = cause(error, self._folder)
+            return Result(verdict if "modelexpress.errors" in str(error) else DIFFERENT, why)
         if in_engine and not rank.outputs() == expected != first:
             return Result(DIFFERENT, "the outputs")
         state = fresh.run(numbers)

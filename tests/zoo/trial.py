@@ -44,7 +44,10 @@ class Trial(contextlib.ExitStack):
             self.callback((registry := RegistryProcess()).kill)
         env = {"MX_SERVER_ADDRESS": registry.address, "MX_TRANSPORT": "tcp", "ZOO_MEETING": f"{self._folder}.meet"}
         self.callback((rank := Remote(ZooRank, f"{self._folder}.log", is_other, env=env)).kill)
-        rank.begin(how, self._folder / checkpoint, **self._options).finish()
+        folder, options = self._folder / checkpoint, dict(self._options)
+        if (folder / "draft").exists():
+            options["speculative_config"] = options["speculative_config"] | {"model": str(folder / "draft")}
+        rank.begin(how, folder, **options).finish()
         return rank, registry
 
     def compare(self, *, in_engine=True):

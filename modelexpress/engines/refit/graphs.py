@@ -28,7 +28,7 @@ def keeping_addresses(model: nn.Module, find: Callable[[], Mapping[Any, torch.Te
             once = tuple(slice(None if stride else 1) for stride in old.stride())
             with torch.inference_mode():
                 old[once].copy_(new[once])
-                new.set_(old)
+                new.set_(old.untyped_storage(), old.storage_offset(), old.shape, old.stride())
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -40,15 +40,14 @@ def _form(tensor: torch.Tensor) -> object:
 
 
 class FixedScales:
-    """Attention on a GPU takes the scales of an FP8 KV cache as plain numbers, and keeps the first ones."""
+    """Most kernels for attention take the scales of an FP8 KV cache as plain numbers, and keep the first ones."""
 
-    def __init__(self, model: nn.Module, names: Sequence[PrivateName], device: str) -> None:
-        layers = [] if device == "cpu" else model.named_modules()
+    def __init__(self, model: nn.Module, names: Sequence[PrivateName], keeps_them: Callable[[Any], bool]) -> None:
         self._first = [
             (path, layer, name, vars(layer)[name])
-            for path, layer in layers
+            for path, layer in model.named_modules()
             for name in (each.name for each in names)
-            if name in vars(layer)
+            if name in vars(layer) and keeps_them(layer)
         ]
 
     def require_unchanged(self) -> None:

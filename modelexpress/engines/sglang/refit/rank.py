@@ -101,7 +101,7 @@ class _Rank:
         self._main = updater.tp_worker.model_runner
         drafts = updater.draft_worker.weight_update_runners() if updater.draft_worker else []
         self._drafts = [runner for _, runner in drafts]
-        self._scales = FixedScales(self._main.model, private.KV_SCALES, self._main.device)
+        self._scales = FixedScales(self._main.model, private.KV_SCALES, lambda _: self._main.device != "cpu")
         self._steps_waited = 0
 
     def answer(self, call: str) -> dict[str, object]:

@@ -57,6 +57,14 @@ def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> 
         refuse_unreloadable_kernels(model, config.model_config.dtype)
 
 
+def keeps_first_scales(attention: Any) -> bool:
+    """Only a few kernels are known to read the scales anew at each step."""
+    kind = type(vars(attention).get("impl")).__name__
+    if kind == "FlashAttentionImpl":
+        return bool(attention.impl.vllm_flash_attn_version == 4)
+    return kind not in ("TritonAttentionImpl", "CPUAttentionBackendImpl")
+
+
 def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors, plan: Plan) -> None:
     """Every tensor keeps its address. After a failure the model holds a mixture, and can be reloaded again."""
     materialize, rebuilds_kernels = meta.materialize_meta_tensor, model_config.quantization and not _HAS_MODES

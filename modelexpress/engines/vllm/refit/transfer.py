@@ -65,7 +65,7 @@ class ModelExpressWeightTransferEngine(WeightTransferEngine):  # type: ignore[mi
         super().__init__(config, vllm_config, device, model)
         install_hooks(vllm_config)  # To hear of sleep and of the draft, whichever loader built the model.
         self.draft: nn.Module | None = None
-        self._scales = FixedScales(model, private.KV_SCALES, device.type)
+        self._scales = FixedScales(model, private.KV_SCALES, reload.keeps_first_scales)
         self._session = Session(self)
         self._failures = WorkerFailures(vllm_config, self._session)
 

@@ -170,6 +170,9 @@ def test_moving_experts_offloaded_weights_and_kv_stores_are_refused(checkpoint, 
         replica.run(turn_on, section, name, 1)
         assert cause in replica.run(failure_of_prefetch, 1)[0]
         replica.run(turn_on, section, name, 0)
+    replica.run(turn_on, "kernel_config", "monokernel", True)
+    assert "without --monokernel" in replica.run(failure_of_prefetch, 1)[0]
+    replica.run(turn_on, "kernel_config", "monokernel", False)
     replica.run(name_a_kv_store)
     assert "LMCacheConnectorV1 has no reset_cache" in replica.run(failure_of_prefetch, 1)[0]
 
