@@ -11,8 +11,6 @@ import types
 
 import torch
 
-from tests.engines.vllm.refit.test_refit import supply_fp8_kernel
-
 _SEE_A_GPU = (
     *("vllm.model_executor.kernels", "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"),
     *("vllm.utils.deep_gemm", "vllm.utils.flashinfer"),
@@ -68,6 +66,8 @@ def _show_platform(generation):
 
 def _supply_vllm_kernels():
     from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    from tests.engines.vllm.refit.test_refit import supply_fp8_kernel
 
     def block_product(rows, weight, row_scales, scales, block_size, output_dtype):
         return _product(rows, weight, scales).to(output_dtype)

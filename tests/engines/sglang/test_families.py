@@ -7,6 +7,7 @@ from tests.engines.sglang.test_refit import refit
 from tests.engines.vllm.checkpoints import YARN
 from tests.engines.vllm.training import publish
 from tests.zoo.checkpoints import make
+from tests.zoo.formats import FORMATS
 from tests.zoo.recipe import Recipe
 from tests.zoo.recipes import RECIPES
 from tests.zoo.state import describe, differing, fill_fresh_memory, reachable, text_of
@@ -67,13 +68,18 @@ def tensors(rank):
     return {path: text_of(each) for path, each in reachable(rank.runner.model) if isinstance(each, torch.Tensor)}
 
 
-@pytest.mark.sweep
 @pytest.mark.refit
-# SGLang's own loader for Llama 4 without its tower passes over the experts, so a refit is refused.
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "Llama4ForCausalLM"])
-def test_a_refitted_family_has_the_tensors_of_a_storage_load(name, trainers, start, spawn, tmp_path):
-    (making := spawn(Making)).make(name, tmp_path / "1")
-    making.make(name, tmp_path / "2", 2)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("DeepseekV3ForCausalLM", "Block FP8"),
+        # SGLang's own loader for Llama 4 without its tower passes over the experts, so a refit is refused.
+        *(pytest.param(name, "bf16", marks=pytest.mark.sweep) for name in FAMILIES if name != "Llama4ForCausalLM"),
+    ],
+)
+def test_a_refitted_family_has_the_tensors_of_a_storage_load(name, form, trainers, start, spawn, tmp_path):
+    for seed in (1, 2):
+        spawn(Making).make(name, tmp_path / str(seed), seed, form)
     replica, fresh = (start(tmp_path / seed, peers=False, before=fill_fresh_memory) for seed in "12")
     publish(trainers(1), 1, tmp_path / "2", unwrap=False)
     assert replica.run(tensors) != (expected := fresh.run(tensors))
@@ -82,5 +88,6 @@ def test_a_refitted_family_has_the_tensors_of_a_storage_load(name, trainers, sta
 
 
 class Making:
-    def make(self, name, folder, seed=1):
-        make(name, RECIPES.get(name, Recipe()) | FOR_SGLANG.get(name, Recipe()), folder, seed)
+    def make(self, name, folder, seed=1, form="bf16"):
+        recipe = RECIPES.get(name, Recipe()) | FOR_SGLANG.get(name, Recipe()) | FORMATS.get(form, Recipe())
+        make(name, recipe, folder, seed)
