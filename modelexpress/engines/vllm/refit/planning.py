@@ -106,6 +106,9 @@ class _Writes(MetaWrites):
 
     def twin(self, tensor: torch.Tensor, layer: nn.Module) -> Any:
         twin = meta.to_meta_tensor(tensor)
+        # vLLM's reload asks each loader for its name, and those of MiniMax's norms have none.
+        if isinstance(own := vars(twin).get("weight_loader"), functools.partial):
+            vars(own).setdefault("__name__", "partial")
         load = private.UNWRAP_LOADER.of(layerwise)(twin)
 
         @functools.wraps(load, assigned=("__doc__",))

@@ -16,13 +16,14 @@ pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
     [
         "FP8, DeepSeek V3, FlashInfer TRT-LLM",  # It loads some scales twice, and its kernel derives others.
         "GPTQ, experts, Marlin",  # It drops its biases.
+        "MiniMaxM2ForCausalLM",  # Its loaders have no names.
         pytest.param("FP8, experts, Triton", marks=pytest.mark.sweep),
         pytest.param("NVFP4, experts, CUTLASS", marks=pytest.mark.sweep),
         pytest.param("MXFP4, GPT-OSS, FlashInfer TRT-LLM", marks=pytest.mark.sweep),
     ],
 )
 def test_it_equals_a_storage_load_and_stays_where_graphs_read_it(name, tmp_path):
-    result = cases.try_case(name, tmp_path / "model", refit=True)
+    result = cases.try_case(name, tmp_path / "model", in_engine=False, refit=True)
     assert result.verdict == EQUAL_STATE, result.why
 
 
