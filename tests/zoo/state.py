@@ -35,8 +35,8 @@ def reachable(model):
     for path, thing in queue:
         if isinstance(thing, _PLAIN):
             yield path, thing
-        elif type(thing).__name__ == "VllmConfig":
-            continue  # It differs in every process, so each model would need a second storage load.
+        elif type(thing).__name__ in ("VllmConfig", "Versions"):
+            continue  # These differ in every process, so each model would need a second storage load.
         elif not isinstance(thing, _NOT_THE_MODELS) and (id(thing) not in seen or type(thing) is tuple):
             seen[id(thing)] = thing
             yield path, thing

@@ -11,28 +11,41 @@ from torch import nn
 from modelexpress.engines.patching import PrivateName
 from modelexpress.errors import RefitError
 
+_Found = Mapping[Any, torch.Tensor]  # By the place where each is kept.
+
 
 @contextlib.contextmanager
-def keeping_addresses(model: nn.Module, find: Callable[[], Mapping[Any, torch.Tensor]]) -> Iterator[None]:
+def keeping_addresses(model: nn.Module, find: Callable[[], _Found]) -> Iterator[None]:
     """An engine's reload makes some derived tensors anew. Those that `find` gives move back into their old memory."""
     before = find()
-    yield
-    of_parameters = functools.cache(lambda: set(map(_memory, model.parameters())))
-    for place, new in find().items():
+    try:
+        yield
+    finally:  # After a failure too, or the update that repairs it would not know the old memory.
+        _move_back(before, find(), functools.cache(lambda: set(map(_memory, model.parameters()))))
+
+
+@torch.inference_mode()
+def _move_back(before: _Found, after: _Found, of_parameters: Callable[[], set[int]]) -> None:
+    for place, new in after.items():
         old = before.get(place, new)
-        if old is new or _memory(old) == _memory(new) or _form(old) != _form(new):
+        if old is new or _memory(old) == _memory(new) or _form(old) != _form(new) or _memory(new) in of_parameters():
             continue
-        # A view of a parameter has the new values already, and must stay with its parameter.
-        if not {_memory(old), _memory(new)} & of_parameters():
+        if _memory(old) not in of_parameters():
             # An expanded tensor repeats one element along an axis, and torch writes to that only once.
             once = tuple(slice(None if stride else 1) for stride in old.stride())
-            with torch.inference_mode():
-                old[once].copy_(new[once])
-                new.set_(old.untyped_storage(), old.storage_offset(), old.shape, old.stride())
+            old[once].copy_(new[once])
+        elif not torch.equal(_bits(old), _bits(new)):  # Only the engine writes to a parameter.
+            continue
+        new.set_(old.untyped_storage(), old.storage_offset(), old.shape, old.stride())
 
 
 def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Not every device compares floats of 8 bits."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _form(tensor: torch.Tensor) -> object:
@@ -55,5 +68,5 @@ class FixedScales:
             if (now := vars(layer)[name]) != first:
                 raise RefitError(
                     f"{path}.{name} has changed from {first} to {now}, and the engine's kernels would keep the first. "
-                    "Publish the scales of the KV cache with which the server started."
+                    "Start the server from a checkpoint with the scales of the KV cache that you publish."
                 )

@@ -29,6 +29,11 @@ def _check_kv_connector(config: Any) -> None:
     if config.kv_connector == "MultiConnector":
         for child in config.kv_connector_extra_config["connectors"]:
             _check_kv_connector(KVTransferConfig(**child))
+    elif config.kv_connector_extra_config.get("secondary_tiers"):
+        raise RefitError(
+            "a pause leaves the secondary tiers of KV offloading as they are, so requests would go on using what "
+            "the old weights computed. Start vLLM without secondary_tiers."
+        )
     elif config.kv_connector and not _HAS_NO_STORE.fullmatch(config.kv_connector):
         _require_own("reset_cache", KVConnectorFactory.get_connector_class(config), KVConnectorBase_V1)
 

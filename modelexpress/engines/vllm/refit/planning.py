@@ -28,8 +28,9 @@ from modelexpress.refit.run.run import Version
 
 
 def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection[str], tensors: Tensors) -> Plan:
-    """Changes nothing in the model, but must not run beside a forward pass. It needs no values for the `borrowed`."""
+    """Changes no weight, but must not run beside a forward pass. It needs no values for the `borrowed`."""
     process.require_awake()  # Loaders read the expert map.
+    _name_loaders(model)
     live = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     writes = _Writes()
     with _as_in_checkpoint(model, writes), torch.no_grad():
@@ -59,6 +60,15 @@ def plan(model: nn.Module, version: Version, optional: str, borrowed: Collection
     lent = {live[name] for name in borrowed}
     tied = [sorted(frozenset().union(*group)) for key, group in sources.items() if len(group) > 1 and key not in lent]
     return Plan(kept + stale, tied, writes.some_are_direct, idle, padded, overfilled)
+
+
+def _name_loaders(model: nn.Module) -> None:
+    """vLLM's reload asks each loader for its name, and a partial function has none. MiniMax's norms have those."""
+    for layer in model.modules():
+        parameters, _ = layerwise.get_layerwise_info(layer).restore_metadata
+        for parameter in parameters.values():
+            if isinstance(loader := vars(parameter).get("weight_loader"), functools.partial):
+                vars(loader).setdefault("__name__", "partial")
 
 
 def _filled_only_as_a_head(model: nn.Module, live: Mapping[str, int], writes: MetaWrites) -> set[int]:
@@ -106,9 +116,6 @@ class _Writes(MetaWrites):
 
     def twin(self, tensor: torch.Tensor, layer: nn.Module) -> Any:
         twin = meta.to_meta_tensor(tensor)
-        # vLLM's reload asks each loader for its name, and those of MiniMax's norms have none.
-        if isinstance(own := vars(twin).get("weight_loader"), functools.partial):
-            vars(own).setdefault("__name__", "partial")
         load = private.UNWRAP_LOADER.of(layerwise)(twin)
 
         @functools.wraps(load, assigned=("__doc__",))

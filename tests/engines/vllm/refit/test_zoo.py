@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.generates, pytest.mark.refit]
 )
 def test_it_equals_a_storage_load_and_stays_where_graphs_read_it(name, tmp_path):
     result = cases.try_case(name, tmp_path / "model", in_engine=False, refit=True)
-    assert result.verdict == EQUAL_STATE, result.why
+    assert result.verdict == EQUAL_STATE and "not shared" not in result.why, result.why
 
 
 def trial(name, folder, **options):
