@@ -19,6 +19,9 @@ from modelexpress.p2p_pb2 import SOURCE_STATUS_READY
 from tests.engines.vllm.loading import Loading, listed
 from tests.engines.vllm.training import failure_of_prefetch, failure_of_update, prefetch, publish, refit, update
 from tests.support.processes import RemoteError
+from tests.zoo.checkpoints import Maker
+from tests.zoo.kernels import hopper
+from tests.zoo.state import text_of
 
 pytestmark = [pytest.mark.vllm, pytest.mark.refit]
 
@@ -306,3 +309,23 @@ def test_a_loader_that_calls_another_is_counted_in_every_install():
         with counting_once(known):
             counted(outer)
     assert calls == ["inner", ("outer", 8), ("outer", 8)]
+
+
+def parameters(rank):
+    return {name: text_of(parameter) for name, parameter in rank.model.named_parameters()}
+
+
+def test_each_rank_gets_the_last_scales_of_its_fp8_experts(trainers, start, spawn, tmp_path):
+    """The gate and up projections of an expert load one scale twice, which vLLM counts twice."""
+    for seed in (1, 2):
+        spawn(Maker, tmp_path / "log").make("FP8, experts, Triton", tmp_path / str(seed), seed)
+    flags, options = [*FLAGS, "-ep", "--moe-backend=triton"], {"tensor_parallel_size": 2, "before": hopper}
+    plain = start(tmp_path / "2", Loading, flags=flags, wait=False, load_format="auto", **options)
+    replica, group = start(tmp_path / "1", Loading, flags=flags, **options), trainers(2)
+    replica.run(add_back_end)
+    first = replica.run(parameters)
+    for version, expected in [(2, plain.wait().run(parameters)), (1, first)]:
+        publish(group, version, tmp_path / str(version))
+        assert replica.run(parameters) != expected
+        refit(replica, version)
+        assert replica.run(parameters) == expected
