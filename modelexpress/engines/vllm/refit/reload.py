@@ -58,11 +58,11 @@ def refuse_unreloadable(config: Any, model: nn.Module, device: torch.device) -> 
 
 
 def keeps_first_scales(attention: Any) -> bool:
-    """Only a few kernels are known to read the scales anew at each step."""
-    kinds = {kind.__name__ for kind in type(vars(attention).get("impl")).__mro__}
-    if "FlashAttentionImpl" in kinds:
+    """Only a few kernels are known to read the scales anew at each step. Their subclasses may bring other kernels."""
+    kind = type(vars(attention).get("impl")).__name__
+    if kind in ("FlashAttentionImpl", "FlashAttentionDiffKVImpl"):
         return bool(attention.impl.vllm_flash_attn_version == 4)
-    return not kinds & {"TritonAttentionImpl", "CPUAttentionBackendImpl"}
+    return kind not in ("TritonAttentionImpl", "CPUAttentionBackendImpl")
 
 
 def install(model: Any, model_config: Any, device: torch.device, tensors: Tensors, plan: Plan) -> None:

@@ -8,8 +8,9 @@ import types
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import load_file
-from vllm.config import KVTransferConfig, WeightTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig, WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import layerwise, record_metadata_for_reloading
 
@@ -178,6 +179,21 @@ def test_moving_experts_offloaded_weights_and_kv_stores_are_refused(checkpoint, 
     replica.run(turn_on, "kernel_config", "monokernel", False)
     replica.run(name_a_kv_store)
     assert "LMCacheConnectorV1 has no reset_cache" in replica.run(failure_of_prefetch, 1)[0]
+
+
+def hold_experts_as_triton_does(rank):
+    """vLLM keeps Triton's MXFP4 experts in a plain attribute. Its kernels cannot be imported here."""
+    vars(rank.model)["w13_weight"] = object()
+    rank.config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
+
+
+def test_experts_that_an_old_reload_moves_from_under_a_graph_are_refused(checkpoint, trainers, start):
+    replica = start(checkpoint("dense"), Loading, flags=FLAGS, load_format="auto")
+    replica.run(add_back_end)
+    replica.run(hold_experts_as_triton_does)
+    publish(trainers(1), 1, checkpoint("dense"))
+    (failure,) = replica.run(failure_of_prefetch, 1)
+    assert "Use 0.34 or later" in failure if vllm.__version__ < "0.34" else failure is None
 
 
 def name_a_kv_store(rank):
