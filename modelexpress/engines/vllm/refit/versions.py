@@ -53,9 +53,9 @@ class Versions:
         return found
 
     def note_loaded(self, share: Share | None) -> None:
-        """While the model is still as it was discovered."""
+        """Before the model has served. After a pull, its weights have been packed for a CPU's kernels already."""
         self._share = share
-        with self._noting_obstacle():
+        with self._noting_obstacle(), self._adapter.unpacked():
             # A refit may write a tensor that the first load left untouched.
             weights = attempt(lambda: self._adapter.discover(whole=True))
             tables = {name: tensor for name, tensor in weights.derived.items() if name.endswith(".cos_sin_cache")}

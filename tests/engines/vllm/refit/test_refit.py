@@ -87,7 +87,7 @@ def test_packed_and_derived_tensors_are_redone_and_shared(kind, options, checkpo
     publish(group, 2, checkpoint(kind))
     for each in (replica, joiner):
         refit(each, 2)
-        assert each.answers() == first
+        assert each.answers() == first and not [line for line in each.log()[0] if "not shared" in line]
 
 
 def test_an_engine_with_another_loader(checkpoint, trainers, start, expected):
