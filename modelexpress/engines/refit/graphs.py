@@ -1,7 +1,6 @@
 """A captured graph reads each tensor where it lay at the capture, and has each plain number built in."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,16 +20,17 @@ def keeping_addresses(model: nn.Module, find: Callable[[], _Found]) -> Iterator[
     try:
         yield
     finally:  # After a failure too, or the update that repairs it would not know the old memory.
-        _move_back(before, find(), functools.cache(lambda: set(map(_memory, model.parameters()))))
+        _move_back(model, before, find())
 
 
 @torch.inference_mode()
-def _move_back(before: _Found, after: _Found, of_parameters: Callable[[], set[int]]) -> None:
-    for place, new in after.items():
-        old = before.get(place, new)
-        if old is new or _memory(old) == _memory(new) or _form(old) != _form(new) or _memory(new) in of_parameters():
+def _move_back(model: nn.Module, before: _Found, after: _Found) -> None:
+    remade = [(old, new) for place, new in after.items() if (old := before.get(place, new)) is not new]
+    of_parameters = set(map(_memory, model.parameters())) if remade else set()
+    for old, new in remade:
+        if _memory(old) == _memory(new) or _form(old) != _form(new) or _memory(new) in of_parameters:
             continue
-        if _memory(old) not in of_parameters():
+        if _memory(old) not in of_parameters:
             # An expanded tensor repeats one element along an axis, and torch writes to that only once.
             once = tuple(slice(None if stride else 1) for stride in old.stride())
             old[once].copy_(new[once])
