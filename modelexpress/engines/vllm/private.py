@@ -60,6 +60,8 @@ RESTORE_LAYER = PrivateName(_LAYERWISE, "_place_kernel_tensors")
 SET_UP_EXPERTS = PrivateName("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", "_setup_kernel")
 # A refit must leave these as they are.
 KV_SCALES = tuple(PrivateName("vllm.v1.attention.backend", f"_{name}_scale_float") for name in "qkv")
+# This option of KV offloading names stores that no pause empties.
+SECONDARY_TIERS = PrivateName("vllm.v1.kv_offload.tiering.spec", "secondary_tiers")
 # With this setting, a model decodes through objects that hold copies of its weights.
 MONOKERNEL = PrivateName("vllm.config.kernel", "monokernel", since=(0, 33))
 # Layers keep these copies of their weights through a reload, so a refit fills them again.

@@ -12,6 +12,7 @@ from vllm.distributed.ec_transfer.ec_connector.factory import ECConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 
+from modelexpress.engines.vllm import private
 from modelexpress.errors import RefitError
 
 # These only move the KV entries that vLLM's own cache accounts for, such as from prefill to decode.
@@ -29,7 +30,7 @@ def _check_kv_connector(config: Any) -> None:
     if config.kv_connector == "MultiConnector":
         for child in config.kv_connector_extra_config["connectors"]:
             _check_kv_connector(KVTransferConfig(**child))
-    elif config.kv_connector_extra_config.get("secondary_tiers"):
+    elif config.kv_connector_extra_config.get(private.SECONDARY_TIERS.name):
         raise RefitError(
             "a pause leaves the secondary tiers of KV offloading as they are, so requests would go on using what "
             "the old weights computed. Start vLLM without secondary_tiers."
